@@ -1,0 +1,210 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from . import dispatch, library, stacks, twin
+from .dispatch import Caller, Site
+from .options import Options
+from .plan.errors import ArtifactError, CompileError
+from .plan.model import TensorSpec
+from .plan.paths import label
+from .runtime import graphs
+from .store import archive, fingerprint
+
+Model = TypeVar("Model", bound=nn.Module)
+_NO_TARGET: Any = object()
+
+
+def compile(
+    target: Any = _NO_TARGET,
+    *,
+    example_inputs: Any = None,
+    example_kwargs: dict[str, Any] | None = None,
+    backend: Any = "inductor",
+    dynamic: bool | None = None,
+    strict: bool = False,
+) -> Any:
+    """Compile a module or a function. With no target, return a decorator.
+
+    A module gives a twin: an instance of the same class that shares all its state, while the module stays eager.
+    With example inputs, the build is made before this returns.
+    """
+    options, example = Options(backend, dynamic, strict), _example(example_inputs, example_kwargs)
+    if target is _NO_TARGET:
+        return functools.partial(compile, example_inputs=example_inputs, example_kwargs=example_kwargs, **vars(options))
+    if isinstance(target, nn.Module):
+        compiled = _compile_module(target, options)
+    elif callable(target) and not isinstance(target, type):
+        compiled = twin.compile_function(twin.uncompiled(target), options)
+    else:
+        raise TypeError(f"target must be an nn.Module or a function, not {target!r:.80}")
+    if example:
+        _build_ahead(compiled, *example)
+    return compiled
+
+
+def compile_layers(model: Model, *, select: Any = None, **options: Any) -> Model:
+    """Compile, in place, the layers of the model's outermost stacks, or those that ``select`` picks."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {model!r:.80}")
+    valid = ["example_inputs", "example_kwargs", *(field.name for field in dataclasses.fields(Options))]
+    for name in options.keys() - set(valid):
+        raise TypeError(f"compile_layers has no option {name!r}. Its options are select, {', '.join(valid)}.")
+    example = _example(options.pop("example_inputs", None), options.pop("example_kwargs", None))
+    settings, layers = Options(**options), stacks.find_layers(model, select)
+    if not layers:
+        classes = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
+        raise ValueError(
+            f"{'select picks no layer' if select else 'there is no stack of repeated layers'} in {type(model).__name__}. "
+            f"Name the layers with select=LayerClass, a tuple of classes or a predicate. The model has: {classes}."
+        )
+    for layer in layers:
+        twin.convert(layer, settings)
+    if example:
+        _build_ahead(nn.Sequential(*layers) if example[0] and not example[1] else nn.ModuleList(layers), *example)
+    return model
+
+
+def _example(inputs: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if not isinstance(inputs, (tuple, list, torch.Tensor, type(None))):
+        raise TypeError(f"example_inputs must be a tuple of arguments or one tensor, not {type(inputs).__name__}")
+    if kwargs is not None and not (isinstance(kwargs, dict) and all(isinstance(key, str) for key in kwargs)):
+        raise TypeError(f"example_kwargs must be a dict of keyword arguments, not {kwargs!r:.80}")
+    if inputs is None and kwargs is None:
+        return None
+    return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs or ()), dict(kwargs or {})
+
+
+def _compile_module(module: nn.Module, options: Options) -> nn.Module:
+    if not stacks.is_stack(module):
+        return twin.make_twin(module, options)
+    stack = copy.copy(twin.share_state(module))
+    twins = {id(layer): _compile_module(layer, options) for layer in module.children()}
+    stack._modules = {name: twins.get(id(layer)) for name, layer in module._modules.items()}
+    return stack
+
+
+def call_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """(fn, self, args, kwargs), as a site gets them for a call of ``target``, compiled or not."""
+    if isinstance(target, nn.Module):
+        own = vars(target).get("forward")
+        return (own, None, args, kwargs) if own else (twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)  # type: ignore[attr-defined]
+    function = twin.uncompiled(target)
+    return (function, args[0], args[1:], kwargs) if args and isinstance(args[0], nn.Module) else (function, None, args, kwargs)
+
+
+def _build_ahead(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns the arguments that a next layer would get."""
+    site = twin.site_of(compiled)
+    if site is None:
+        for layer in compiled.children():
+            following = _build_ahead(layer, args, kwargs)
+            if isinstance(compiled, nn.Sequential) or _same_shape(following, args):
+                args = following
+        return args
+    variant = site.prepare(*call_for(compiled, args, kwargs))
+    if not (variant and variant.plan.example and args):
+        return args
+    spec, requires_grad = variant.plan.example
+    return graphs.zeros(TensorSpec(**spec), {}).detach().requires_grad_(requires_grad), *args[1:]
+
+
+def _same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return bool(a) and getattr(a[0], "shape", None) == getattr(b[0], "shape", ())
+
+
+def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
+    """The forward graph of one call, with every tensor that it reads lifted to an input. Builds nothing.
+
+    ``input_paths`` says where each input lives, and ``example_inputs`` holds this call's.
+    """
+    if not callable(module):
+        raise TypeError(f"module must be an nn.Module or a function, not {module!r:.80}")
+    call, tracer = call_for(module, args, kwargs), library.compiler("tracer")
+    with library.lock:
+        traced = tracer.Traced(call, tracer.History(dynamic=False), promote=False)
+        library.counts["traces"] += 1
+        if traced.error is not None:
+            tracer.raise_eagers_error(call, traced.error)
+        if traced.plan.fallback:
+            raise CompileError(traced.plan.fallback.message(getattr(module, "__name__", type(module).__name__)))
+        paths = [label(traced.plan.reads, read) for read in traced.plan.inputs]
+        return library.compiler("listing").lifted_graph(traced.computation, paths, traced.inputs)
+
+
+def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
+    """Each compiled layer or function in ``compiled``: its name, its site, and what the site knows of it."""
+    if isinstance(compiled, nn.Module):
+        for name, module in compiled.named_modules():
+            forward = twin.original_class(module).forward  # type: ignore[attr-defined]
+            if site := twin.site_of(module) or twin.site_of(forward):
+                caller = site.callers.get(id(module)) or site.callers.get(id(vars(module).get("forward")))
+                yield name or type(module).__name__, site, caller or Caller()
+    elif site := twin.site_of(compiled):
+        own = site.callers.get(id(twin.uncompiled(compiled)))
+        for caller in [own] if own else list(site.callers.values()) or [Caller()]:
+            yield site.title, site, caller
+
+
+def save(compiled: Any, path: str | os.PathLike[str]) -> None:
+    """Write every build that ``compiled``, or the compiled layers inside it, has into one file, without weights."""
+    with library.lock:
+        parts = list(compiled_parts(compiled))
+        variants = {id(v): (site.name, v) for _, site, caller in parts for v in caller.variants if v.executable}
+    if not variants:
+        state = "has not been built yet. Call it first, or pass example_inputs" if parts else "is not compiled and holds no compiled layer"
+        raise ArtifactError(f"there is nothing to save: this {type(compiled).__name__} {state}.")
+    contents = archive.Archive()
+    for name, variant in variants.values():
+        if variant.plan.objects:
+            raise ArtifactError(f"cannot save {variant.name}: another process could not find {variant.plan.objects[0]!r:.80}")
+        contents.plans.append((name, variant.plan))
+        if variant.executable and all(build is not variant.executable.build for build in contents.builds):
+            contents.builds.append(variant.executable.build)
+    try:
+        archive.write(Path(path), contents)
+    except OSError as error:
+        raise ArtifactError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def load(path: str | os.PathLike[str]) -> None:
+    """Make an artifact's builds available to this process. An artifact is code: load only one that you trust."""
+    contents = archive.read(Path(path))
+    changes = (fingerprint.differences(build.machine, fingerprint.machine(build.backend)) for build in contents.builds)
+    if differences := sorted({change for found in changes for change in found}):
+        message = f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    with library.lock:
+        library.add_archive(contents)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    traces: int = 0
+    builds: int = 0
+    disk_hits: int = 0
+    eager_calls: int = 0
+
+
+def stats() -> Stats:
+    """Counts for the whole process, since it began or since ``reset``."""
+    return Stats(**library.counts)
+
+
+def reset() -> None:
+    """Forget the counts, and every plan and build in memory. Compiled modules go on working."""
+    with library.lock:
+        library.reset()
+        dispatch.reset()

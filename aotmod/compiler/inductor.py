@@ -1,0 +1,1 @@
+def lower(build, prepare): raise NotImplementedError

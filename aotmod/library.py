@@ -1,0 +1,177 @@
+"""Where plans and builds come from: memory, then disk, then the compiler."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import importlib
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .options import Options
+from .plan.constants import digest
+from .plan.model import Build, Computation, Plan
+from .runtime.kernels import Executable, accepts
+from .store import cache, fingerprint
+from .store.archive import Archive
+
+log = logging.getLogger("aotmod")
+
+lock = threading.RLock()  # held on a miss: torch's tracers are not safe from two threads
+counts: collections.Counter[str] = collections.Counter()
+
+_plans: dict[tuple[str, Any], list[Plan]] = collections.defaultdict(list)  # by name and `dynamic`
+_loaded_plans: dict[str, list[Plan]] = collections.defaultdict(list)
+_builds: dict[str, list[Build]] = collections.defaultdict(list)  # by computation
+_executables: dict[int, Executable] = {}  # by the id of a build
+_warned: set[str] = set()
+
+
+class UnsupportedTorch(Exception):
+    """This torch's internals are not the ones that aotmod knows."""
+
+
+def reset() -> None:
+    for table in (counts, _plans, _loaded_plans, _builds, _executables, _warned):
+        table.clear()
+
+
+def warn_once(message: str, category: type[Warning]) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, category, stacklevel=users_frame()[1])
+
+
+def users_frame() -> tuple[Any, int]:
+    """The nearest frame outside aotmod and torch, and its ``stacklevel`` as seen from this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("aotmod", "torch"):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def compiler(name: str) -> Any:
+    try:
+        return importlib.import_module(f"aotmod.compiler.{name}")
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedTorch(str(error)) from error
+
+
+def add_archive(archive: Archive) -> None:
+    for name, plan in archive.plans:
+        if plan not in _loaded_plans[name]:
+            _loaded_plans[name].append(plan)
+    for build in archive.builds:
+        known = _builds[build.computation.key()]
+        if build not in known:
+            known.append(build)
+
+
+def _plan_key(name: str, options: Options) -> str:
+    return digest(name, options.backend_name, options.dynamic, fingerprint.software())
+
+
+def known_plans(name: str, options: Options) -> Iterator[tuple[Plan, Path | None]]:
+    """Plans that might fit, each with the cache entry that it comes from, if any. Their guards decide."""
+    for plan in [*_plans[name, options.dynamic], *_loaded_plans[name]]:
+        yield plan, None
+    if isinstance(options.backend, str):
+        for path, entry in cache.find("plan", _plan_key(name, options)):
+            yield from ((plan, path) for _, plan in entry.plans)
+
+
+def keep_plan(name: str, options: Options, plan: Plan, entry: Path | None = None) -> None:
+    _plans[name, options.dynamic].append(plan)
+    if entry:
+        cache.mark_used(entry)
+        counts["disk_hits"] += 1
+    elif not plan.objects and isinstance(options.backend, str):
+        cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)]))
+
+
+def executable_for(
+    key: str, symbols: Sequence[int], options: Options, name: str, computation: Computation | None = None
+) -> Executable | None:
+    """The build of a computation for these sizes. None if neither it nor the computation is to be had."""
+    backend, backend_name = options.backend, options.backend_name
+    if executable := _existing(key, symbols, backend_name):
+        return executable
+    computation = computation or next((build.computation for build in _builds[key]), None)
+    if computation is None:
+        return None
+    if backend == "inductor" and not compiler("torch_api").cpp_compiler():
+        warn_once(
+            "aotmod found no C++ compiler, so it uses the slower aten backend. Install g++ or clang++ (on Debian or "
+            "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX.",
+            RuntimeWarning,
+        )
+        return executable_for(key, symbols, dataclasses.replace(options, backend="aten"), name, computation)
+    computation = dataclasses.replace(computation, graph=dataclasses.replace(computation.graph, hints=list(symbols)))
+    machine = fingerprint.machine(backend_name)
+    with _progress(f"building {name} with {backend_name}"):
+        build = compiler("backends").make_build(computation, backend, backend_name, machine)
+    counts["builds"] += 1
+    executable = _executables[id(build)] = Executable(build)
+    _builds[key].append(build)
+    if isinstance(backend, str):
+        cache.put("build", digest(key, backend, machine), digest(build.guards()), Archive(builds=[build]))
+    return executable
+
+
+def _existing(key: str, symbols: Sequence[int], backend: str) -> Executable | None:
+    machine = fingerprint.machine(backend)
+    for build in _builds[key]:
+        if (build.backend, build.machine) == (backend, machine) and (executable := _load(build, symbols)):
+            return executable
+    for path, entry in cache.find("build", digest(key, backend, machine)):
+        for build in entry.builds:
+            if executable := _load(build, symbols):
+                _builds[key].append(build)
+                cache.mark_used(path)
+                return executable
+    return None
+
+
+def _load(build: Build, symbols: Sequence[int]) -> Executable | None:
+    if not accepts(build, symbols):
+        return None
+    if id(build) not in _executables:
+        try:
+            _executables[id(build)] = Executable(build)
+        except Exception as error:  # such as a system library that is too old for its kernels
+            warn_once(f"aotmod cannot load stored kernels ({error}), so it builds them again.", RuntimeWarning)
+            return None
+    return _executables[id(build)]
+
+
+@contextlib.contextmanager
+def _progress(activity: str) -> Iterator[None]:
+    """On a terminal, show a line that counts the seconds, once there is a second to count."""
+    start, done = time.perf_counter(), threading.Event()
+    stream = sys.stderr
+
+    def show() -> None:
+        line = ""
+        while not done.wait(1):
+            line = f"aotmod: {activity}... {time.perf_counter() - start:.0f} s"
+            print(f"\r{line}", end="", file=stream, flush=True)
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=stream, flush=True)
+
+    thread = threading.Thread(target=show, daemon=True) if stream and stream.isatty() else None
+    if thread:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread:
+            thread.join()
+        log.info("%s took %.2f s", activity, time.perf_counter() - start)

@@ -1,0 +1,31 @@
+"""The options of ``compile``, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .runtime.describe import qualified_name
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: Any = "inductor"
+    dynamic: bool | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.backend) and not (isinstance(self.backend, str) and self.backend in ("inductor", "aten")):
+            choices = '"inductor", "aten" or a callable (graph_module, example_inputs) -> callable'
+            raise ValueError(f"backend must be {choices}, not {self.backend!r}")
+        if self.dynamic is not None and type(self.dynamic) is not bool:
+            raise ValueError(f"dynamic must be None, True or False, not {self.dynamic!r}")
+        if type(self.strict) is not bool:
+            raise ValueError(f"strict must be True or False, not {self.strict!r}")
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend if isinstance(self.backend, str) else f"{qualified_name(self.backend)} at {id(self.backend):#x}"
+
+    def key(self) -> tuple[Any, ...]:
+        return self.backend_name, self.dynamic, self.strict

@@ -1,0 +1,40 @@
+"""The errors and the warning that users see."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass
+
+
+class CompileError(RuntimeError):
+    """Raised under ``strict=True`` in place of an eager fallback."""
+
+
+class ArtifactError(RuntimeError):
+    """An artifact cannot be written or opened."""
+
+
+class EagerFallbackWarning(UserWarning):
+    """A call ran eagerly. The message names the line, the cause and the repair."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why calls run eagerly. ``cause`` is a predicate whose subject is the line."""
+
+    cause: str
+    repair: str
+    file: str = "<unknown>"
+    line: int = 0
+
+    def message(self, name: str) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        lines = [f"{name} runs eagerly: {self.file}:{self.line} {self.cause}", source and f"    {source}", self.repair]
+        return "\n".join(filter(None, lines))
+
+
+SCAN_REPAIR = """A Python loop is unrolled once per length. aotmod.scan traces its body once, for any length:
+    def step(carry, x):
+        ...
+        return carry, y
+    carry, ys = aotmod.scan(step, init, xs)"""

@@ -1,0 +1,201 @@
+"""What a trace and a build leave behind. docs/artifacts.md gives the stored form of each field.
+
+A size is an int, or a Python expression over the symbols ``s0``, ``s1``, ...
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .constants import decode, digest
+from .errors import Fallback
+from .paths import Read, label
+
+Size = int | str
+
+
+@dataclass
+class TensorSpec:
+    dtype: str
+    device: str
+    size: list[Size]
+    stride: list[Size]
+
+
+@dataclass
+class TensorRead:
+    """The guard on a tensor. ``requires_grad`` is None where either will do."""
+
+    read: int
+    spec: TensorSpec
+    parameter: bool
+    requires_grad: bool | None
+
+
+@dataclass
+class Graph:
+    """A portable FX graph. Values are numbered: symbols first, then ``inputs``, then ``nodes``.
+
+    A node is ``[operator, args, kwargs, tags]``. An argument is ``["ref", n]``, ``["list", ...]``,
+    ``["op", name]`` or a constant. ``hints`` holds a typical value for each symbol.
+    """
+
+    hints: list[int]
+    inputs: list[TensorSpec]
+    nodes: list[list[Any]]
+    outputs: list[Any]
+
+    def identity(self) -> Any:
+        return [len(self.hints), [asdict(spec) for spec in self.inputs], self.nodes, self.outputs]
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Graph:
+        return Graph(**{**data, "inputs": [TensorSpec(**spec) for spec in data["inputs"]]})
+
+
+@dataclass
+class Computation:
+    """What is given to a backend. In training, ``graph`` also takes the gradients of the ``differentiable``
+    outputs, and also returns one gradient, or None, for each other input."""
+
+    graph: Graph
+    differentiable: list[int] = field(default_factory=list)
+    mutated: list[int] = field(default_factory=list)
+    unsaved: list[int] = field(default_factory=list)  # inputs that eager lets a caller overwrite before backward
+    random: bool = False
+    user_backward: bool = False
+    steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of scans
+
+    @property
+    def input_count(self) -> int:
+        return len(self.graph.inputs) - len(self.differentiable)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.graph.outputs) - (self.input_count if self.differentiable else 0)
+
+    def key(self) -> str:
+        flags = self.differentiable, self.mutated, self.unsaved, self.user_backward
+        return digest(self.graph.identity(), flags, sorted(self.steps))
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Computation:
+        steps = {key: Graph.from_data(step) for key, step in data["steps"].items()}
+        return Computation(**{**data, "graph": Graph.from_data(data["graph"]), "steps": steps})
+
+
+@dataclass
+class Program:
+    """One lowered graph. Without ``source`` it runs as plain ATen calls."""
+
+    graph: Graph
+    guards: list[str] = field(default_factory=list)  # what the backend assumed about the symbols
+    source: str = ""
+    library: str = ""  # the name of its native code in Build.binaries
+    constants: dict[str, Any] = field(default_factory=dict)
+    custom: Any = None  # what a user's backend returned; never stored
+
+
+@dataclass
+class Build:
+    """A computation and its programs: ``forward``, ``backward`` and one for each scan step.
+
+    In training, ``forward`` returns the outputs and then the tensors that ``backward`` needs. ``backward`` takes
+    the symbols, those tensors and the gradients of the outputs.
+    """
+
+    computation: Computation
+    backend: str
+    machine: dict[str, str]
+    programs: dict[str, Program]
+    binaries: dict[str, bytes] = field(default_factory=dict)
+
+    def guards(self) -> list[str]:
+        programs = (self.programs[name] for name in ("forward", "backward") if name in self.programs)
+        return list(dict.fromkeys(guard for program in programs for guard in program.guards))
+
+    def to_data(self) -> dict[str, Any]:
+        programs = {
+            name: {**vars(program), "graph": asdict(program.graph), "custom": None}
+            for name, program in self.programs.items()
+        }
+        return {**vars(self), "computation": asdict(self.computation), "programs": programs, "binaries": [*self.binaries]}
+
+    @staticmethod
+    def from_data(data: dict[str, Any], files: dict[str, bytes]) -> Build:
+        programs = {
+            name: Program(**{**program, "graph": Graph.from_data(program["graph"])})
+            for name, program in data["programs"].items()
+        }
+        binaries = {name: files[name] for name in data["binaries"]}
+        return Build(Computation.from_data(data["computation"]), data["backend"], data["machine"], programs, binaries)
+
+
+@dataclass
+class Plan:
+    """Where each input lives, what must hold, what to run, what to write back and how to rebuild the result.
+
+    A plan with a ``fallback`` holds the guards under which tracing failed.
+    """
+
+    state: dict[str, Any]  # grad mode, autocast and the like
+    reads: list[Read]
+    tensors: list[TensorRead]
+    distinct: list[list[int]]  # groups of reads that are all different objects
+    symbols: dict[str, list[Any]]  # name -> [read, "size" | "stride" | "value", dimension]
+    conditions: list[str]
+    seen: dict[str, int]  # the sizes and ints of the traced call, by path
+    varying: list[str] = field(default_factory=list)
+    family: str = ""  # layers learn about changing sizes from those with the same parameter shapes
+    build: str = ""
+    build_symbols: list[str] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)
+    copied: list[int] = field(default_factory=list)  # reads that are updated in place, with a gradient
+    mutated: list[int] = field(default_factory=list)
+    overlapping: bool = False
+    made: list[list[Any]] = field(default_factory=list)  # the objects that forward creates
+    effects: list[list[Any]] = field(default_factory=list)
+    result: Any = None
+    example: list[Any] | None = None  # a sole tensor result: its spec, and whether it requires grad
+    unrolled: list[Any] | None = None  # the file and line of a loop over a size that changes
+    fallback: Fallback | None = None
+    objects: list[Any] = field(default_factory=list)
+
+    def to_data(self) -> dict[str, Any]:
+        reads = [list(vars(read).values()) for read in self.reads]
+        return {**vars(self), "reads": reads, "tensors": [asdict(tensor) for tensor in self.tensors]}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Plan:
+        tensors = [TensorRead(**{**tensor, "spec": TensorSpec(**tensor["spec"])}) for tensor in data["tensors"]]
+        return Plan(**{**data, "reads": [Read(*read) for read in data["reads"]], "tensors": tensors})
+
+    def guards(self) -> dict[str, str]:
+        """What must hold, in words, by path."""
+        found = {name: repr(value) for name, value in self.state.items()}
+        for index, read in enumerate(self.reads):
+            if read.guard == "const":
+                found[label(self.reads, index)] = repr(decode(read.expect))
+            elif read.guard == "same":
+                found[label(self.reads, index)] = f"is {label(self.reads, read.expect)}"
+            elif read.guard in ("pin", "kind"):
+                found[label(self.reads, index)] = f"<{read.expect}>"
+        for tensor in self.tensors:
+            path, spec = label(self.reads, tensor.read), tensor.spec
+            found[path] = "<Parameter>" if tensor.parameter else "<Tensor>"
+            found |= {f"{path}.dtype": spec.dtype, f"{path}.device": spec.device}
+            found[f"{path}.shape"] = f"({', '.join(map(str, spec.size))})"
+            found[f"{path}.stride()"] = f"({', '.join(map(str, spec.stride))})"
+            if tensor.requires_grad is not None:
+                found[f"{path}.requires_grad"] = repr(tensor.requires_grad)
+        return found | {"sizes": " and ".join(self.conditions) or "any"}
+
+    def changes_since(self, earlier: list[Plan]) -> list[str]:
+        """What tells this plan from the nearest of the earlier ones, as ``path: old -> new``."""
+        new = self.guards()
+        candidates = [
+            [f"{path}: {old} -> {new[path]}" for path, old in plan.guards().items() if new.get(path, old) != old]
+            for plan in reversed(earlier)
+        ]
+        return min(filter(None, candidates), key=len, default=[])

@@ -1,0 +1,1 @@
+"""Runs plans and builds. Imports neither Dynamo nor Inductor."""

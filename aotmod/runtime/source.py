@@ -1,0 +1,45 @@
+"""Turns generated source into functions whose lines show in tracebacks and debuggers."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..plan.constants import digest
+
+# What the expressions of symbolic sizes may name.
+SIZE_NAMES = {"math": math, "torch": torch}
+
+
+def run_source(source: str, title: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    filename = f"<aotmod {title} {digest(source)[:8]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace.setdefault("__name__", "aotmod.generated")
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace
+
+
+def identifier(text: str) -> str:
+    """Letters, digits and underscores only, so that a user's text never becomes code."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", text))[-48:]
+
+
+def as_tuple(items: Iterable[Any]) -> str:
+    parts = list(map(str, items))
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
+
+
+def evaluate(size: Any, symbols: dict[str, Any]) -> Any:
+    """The value of an int or an expression. The symbols may be ints or SymInts."""
+    if not isinstance(size, str):
+        return size
+    return eval(size, {**SIZE_NAMES, "max": torch.sym_max, "min": torch.sym_min}, symbols)
+
+
+def number_symbols(values: Iterable[Any]) -> dict[str, Any]:
+    return {f"s{index}": value for index, value in enumerate(values)}

@@ -1,0 +1,149 @@
+"""Every private torch name that the runtime uses. None of them imports Dynamo or Inductor."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_module: Any = torch.nn.modules.module
+
+problem = ""  # why this torch cannot be used, if it cannot
+
+
+def _find(path: str) -> Any:
+    global problem
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        problem = f"torch.{path} is missing"
+
+
+TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+GlobalStateGuard = _find("_C._dynamo.guards.GlobalStateGuard")
+function_mode_count = _find("_C._len_torch_function_stack")
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+no_autocast = _find("_C._DisableAutocast")
+any_autocast = _find("_C._is_any_autocast_enabled")
+bump_versions = _find("_C._increment_version")
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+pytree = _find("utils._pytree")
+_FunctionBase = _find("_C._FunctionBase")
+OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _find("library.CustomOpDef"))
+
+# Dicts that are changed in place, never replaced.
+GLOBAL_HOOK_NAMES = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]
+
+# Module globals that the generated call reads, as Python over NAMESPACE.
+NAMESPACE = {"forward_ad": torch.autograd.forward_ad, "profiler": torch.autograd.profiler}
+IN_FORWARD_AD = "forward_ad._current_level >= 0"
+PROFILING = "profiler._is_profiler_enabled"
+
+
+def wrapper_names() -> dict[str, Any]:
+    """What the header of Inductor's wrapper would define, without importing Inductor."""
+    guards = _C._dynamo.guards
+    return {
+        "aten": torch.ops.aten,
+        "device": torch.device,
+        "empty_strided": torch.empty_strided,
+        "empty_strided_cpu": guards._empty_strided_cpu,
+        "reinterpret_tensor": guards._reinterpret_tensor,
+        "assert_size_stride": guards.assert_size_stride,
+    }
+
+
+def load_inductor_module(source: str) -> Any:
+    return importlib.import_module("torch._inductor.codecache").PyCodeCache.load(source)
+
+
+def register_lazy_operators() -> None:
+    """Define the operators that torch registers only once its compiler is imported."""
+    importlib.import_module("torch._higher_order_ops.auto_functionalize")
+    importlib.import_module("torch._inductor.inductor_prims")
+
+
+def default_device() -> str | None:
+    """The device that factories use, or None under a torch function mode that does more than set it."""
+    modes = [_C._get_function_stack_at(i) for i in range(function_mode_count())]
+    if any(type(mode).__name__ != "DeviceContext" for mode in modes):
+        return None
+    return str(modes[-1].device) if modes else ""
+
+
+def transform() -> str:
+    """Name whatever needs to see each operator, if anything does."""
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if dispatch_mode_count() or default_device() is None or not _C._is_torch_function_enabled():
+        return "a torch function or dispatch mode"
+    return ""
+
+
+def other_tracer_active() -> bool:
+    """Whether export, FX or TorchScript is recording this call, and so wants the plain operators."""
+    proxy = _C._TorchDispatchModeKey.PROXY
+    return bool(
+        torch.jit.is_tracing()
+        or _C._get_dispatch_mode(proxy)
+        or torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+        or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
+    )
+
+
+def saved_tensor_hooks_active() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def direct_apply(function: type) -> Callable[..., Any]:
+    """``Function.apply`` without its Python prologue, which serves torch.func transforms only."""
+    return _FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def impl_address(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.is_meta)
+        and not (_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor())
+    )
+
+
+def operator_rules(op: Any) -> tuple[str, list[Any]]:
+    """An operator's name, and the user's functions that shape a graph which holds it."""
+    name = getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None) or op.name()
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    if definition is not None:
+        return name + definition._schema, [definition._abstract_fn, definition._setup_context_fn, definition._backward_fn]
+    kernel = torch._library.simple_registry.singleton.find(name).fake_impl.kernel
+    return name, [kernel and kernel.func]
+
+
+def cpu_features() -> str:
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    return " ".join(sorted(name for name, present in features.items() if present is True))
+
+
+def is_plain_gradient(tensor: torch.Tensor) -> bool:
+    """Whether kernels can read the gradient's memory. A batched one, under vmap, has none."""
+    return type(tensor) is torch.Tensor and _C._has_storage(tensor) and not (tensor.is_conj() or tensor.is_neg())

@@ -1,0 +1,62 @@
+"""Finds the repeated layers of a model."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from .twin import original_class
+
+
+def _kind(module: nn.Module) -> Any:
+    """Layers are of one kind if they are of one class. For a Sequential, its children's kinds count too."""
+    cls = original_class(module)
+    return (cls, *map(_kind, module)) if isinstance(module, nn.Sequential) else cls
+
+
+def is_callable_layer(module: nn.Module) -> bool:
+    return original_class(module).forward is not nn.Module.forward  # type: ignore[attr-defined]
+
+
+def is_stack(module: nn.Module) -> bool:
+    """Whether ``compile`` goes layer by layer: for a list, or a plain Sequential that repeats one kind of block."""
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        return not is_callable_layer(module)
+    plain = isinstance(module, nn.Sequential) and original_class(module).forward is nn.Sequential.forward  # type: ignore[attr-defined]
+    return plain and len(module) > 1 and len(set(map(_kind, module))) == 1  # type: ignore[arg-type]
+
+
+def _repeated(container: nn.Module) -> list[nn.Module]:
+    if not isinstance(container, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+        return []
+    layers = [child for child in container._modules.values() if child is not None and is_callable_layer(child)]
+    kinds = collections.Counter(map(_kind, layers))
+    # Between the blocks of a Sequential sit activations and the like, which gain nothing from being compiled alone.
+    return [layer for layer in layers if kinds[_kind(layer)] > 1 and (len(kinds) == 1 or any(True for _ in layer.parameters()))]
+
+
+def find_layers(model: nn.Module, select: Any) -> list[nn.Module]:
+    """The outermost modules that ``select`` picks, or with no ``select``, that are repeated in a container."""
+    picks = None if select is None else _predicate(select)
+
+    def walk(module: nn.Module) -> Iterator[nn.Module]:
+        repeated = [] if picks else _repeated(module)
+        for child in module.children():
+            if picks(child) if picks else any(child is layer for layer in repeated):
+                yield child
+            else:
+                yield from walk(child)
+
+    return [model] if picks and picks(model) else list({id(layer): layer for layer in walk(model)}.values())
+
+
+def _predicate(select: Any) -> Callable[[nn.Module], Any]:
+    classes = select if isinstance(select, tuple) else (select,)
+    if all(isinstance(cls, type) for cls in classes):
+        return lambda module: isinstance(module, classes)
+    if not callable(select):
+        raise TypeError(f"select must be a class, a tuple of classes or a predicate on modules, not {select!r}")
+    return select

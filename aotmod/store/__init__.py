@@ -1,0 +1,1 @@
+"""Keeps plans and builds on disk: in the cache, and in artifacts."""

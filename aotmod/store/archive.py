@@ -1,0 +1,148 @@
+"""The file format of artifacts and cache entries: a zip with a manifest. docs/artifacts.md specifies it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+import secrets
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..plan.errors import ArtifactError
+from ..plan.model import Build, Plan
+from . import fingerprint
+
+FORMAT, FORMAT_VERSION = "aotmod", 1
+MAX_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 16 << 20
+
+_MANIFEST = "manifest.json"
+_NAME = re.compile(r"(plans|builds|native)/[0-9a-f]+\.(json|so)")
+_SEAL_BYTES = 64  # the zip's comment: the SHA-256, in hex, of all that comes before it
+
+
+@dataclass
+class Archive:
+    plans: list[tuple[str, Plan]] = field(default_factory=list)  # each with the name of what it was traced from
+    builds: list[Build] = field(default_factory=list)
+    made_with: dict[str, str] = field(default_factory=dict)
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_bytes(archive: Archive) -> bytes:
+    files: dict[str, bytes] = {}
+
+    def add(folder: str, data: bytes, suffix: str) -> str:
+        name = f"{folder}/{_checksum(data)[:32]}.{suffix}"
+        files[name] = data
+        return name
+
+    plans = [{"target": name, "file": add("plans", json.dumps(plan.to_data()).encode(), "json")} for name, plan in archive.plans]
+    builds = [
+        {
+            "backend": build.backend,
+            "machine": build.machine,
+            "file": add("builds", json.dumps(build.to_data()).encode(), "json"),
+            "binaries": {name: add("native", binary, "so") for name, binary in build.binaries.items()},
+        }
+        for build in archive.builds
+    ]
+    manifest = {
+        **{"format": FORMAT, "version": FORMAT_VERSION, "made_with": fingerprint.software()},
+        **{"plans": plans, "builds": builds, "sha256": {name: _checksum(data) for name, data in files.items()}},
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name, data in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **files}.items():
+            zipped.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_STORED if name == _MANIFEST else zipfile.ZIP_DEFLATED)
+        zipped.comment = b"0" * _SEAL_BYTES
+    body = buffer.getvalue()[:-_SEAL_BYTES]
+    return body + _checksum(body).encode()
+
+
+def write(path: Path, archive: Archive, mode: int = 0o666) -> None:
+    """All or nothing: an earlier file stays whole until the new one is."""
+    data = to_bytes(archive)
+    if len(data) > MAX_BYTES:
+        raise ArtifactError(f"{path} would be larger than the limit of {MAX_BYTES} bytes")
+    partial = path.with_name(f".{path.name[:64]}.{secrets.token_hex(6)}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def read(path: Path) -> Archive:
+    """Check the whole file, and parse it. Nothing is extracted, and none of its code is loaded."""
+    try:
+        if not path.is_file():
+            raise ArtifactError("it is not a file" if path.exists() else "there is no such file")
+        if path.stat().st_size > MAX_BYTES:
+            raise ArtifactError(f"it is larger than the limit of {MAX_BYTES} bytes")
+        return _parse(path.read_bytes())
+    except ArtifactError as error:
+        raise ArtifactError(f"cannot load {path}: {error}") from None
+    except OSError as error:
+        raise ArtifactError(f"cannot load {path}: {error.strerror or error}") from error
+    except Exception as error:
+        raise ArtifactError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
+
+
+def _parse(data: bytes) -> Archive:
+    if not data.startswith(b"PK"):
+        raise ArtifactError("it is not an aotmod artifact" if data else "it is empty")
+    try:
+        zipped = zipfile.ZipFile(io.BytesIO(data))
+    except zipfile.BadZipFile:
+        raise ArtifactError("it is truncated or damaged") from None
+    if sum(info.file_size for info in zipped.infolist()) > MAX_BYTES:
+        raise ArtifactError(f"its contents are larger than the limit of {MAX_BYTES} bytes")
+    manifest = _read_manifest(zipped)
+    for name in zipped.namelist():
+        if name != _MANIFEST and not (_NAME.fullmatch(name) and name in manifest["sha256"]):
+            raise ArtifactError(f"it holds the unexpected name {name[:80]!r}")
+    files = {name: _read_member(zipped, name) for name in manifest["sha256"]}
+    for name, content in files.items():
+        if _checksum(content) != manifest["sha256"][name]:
+            raise ArtifactError(f"it has been altered: the checksum of {name} does not match")
+    if _checksum(data[:-_SEAL_BYTES]).encode() != data[-_SEAL_BYTES:]:
+        raise ArtifactError("it has been truncated or altered: its checksum does not match")
+    plans = [(entry["target"], Plan.from_data(json.loads(files[entry["file"]]))) for entry in manifest["plans"]]
+    builds = [
+        Build.from_data(json.loads(files[entry["file"]]), {name: files[file] for name, file in entry["binaries"].items()})
+        for entry in manifest["builds"]
+    ]
+    return Archive(plans, builds, manifest["made_with"])
+
+
+def _read_member(zipped: zipfile.ZipFile, name: str) -> bytes:
+    with zipped.open(name) as member:
+        return member.read(zipped.getinfo(name).file_size)  # no more than it claims to hold
+
+
+def _read_manifest(zipped: zipfile.ZipFile) -> dict[str, Any]:
+    if _MANIFEST not in zipped.namelist() or zipped.getinfo(_MANIFEST).file_size > MAX_MANIFEST_BYTES:
+        raise ArtifactError("it is not an aotmod artifact")
+    manifest = json.loads(_read_member(zipped, _MANIFEST))
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ArtifactError("it is not an aotmod artifact")
+    if manifest["version"] != FORMAT_VERSION:
+        raise ArtifactError(
+            f"its format version is {manifest['version']}, and this aotmod reads up to {FORMAT_VERSION}. "
+            "It comes from a newer aotmod: upgrade."
+        )
+    return manifest
