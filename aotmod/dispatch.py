@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import inspect
 import logging
 import os
 import weakref
@@ -18,6 +17,7 @@ from .plan.constants import digest
 from .plan.errors import SCAN_REPAIR, CompileError, EagerFallbackWarning, Fallback
 from .plan.model import Plan
 from .runtime import loop, torch_api
+from .runtime.describe import definition
 from .runtime.variant import MISS, Call, Variant
 
 MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
@@ -99,7 +99,7 @@ class Site:
         if isinstance(found, Variant):
             if (result := found.call(*call)) is not MISS:
                 return result
-            found = Fallback("reads state that another thread is changing", "Guard that state with a lock.", *_place(call))
+            found = Fallback("reads state that another thread is changing", "Guard that state with a lock.", *definition(call[0]))
         self._report(found, call)
         return run_eagerly(*call)
 
@@ -187,7 +187,7 @@ class Site:
         except Exception as error:
             log.debug("a build failed", exc_info=True)
             summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-            fallback = Fallback(f"could not be built by {self.options.backend_name} ({summary})", 'Try backend="aten".', *_place(call))
+            fallback = Fallback(f"could not be built by {self.options.backend_name} ({summary})", 'Try backend="aten".', *definition(call[0]))
             variant.give_up(fallback, functools.partial(self._eagerly, variant))
             return True
         if executable:
@@ -212,7 +212,7 @@ class Site:
         if traced.computation is None:
             variant.give_up(traced.plan.fallback, functools.partial(self._eagerly, variant))
         elif variant.probe(*call) is MISS:
-            variant.give_up(Fallback("reads state that changes by itself", "Pass it as an argument.", *_place(call)), functools.partial(self._eagerly, variant))
+            variant.give_up(Fallback("reads state that changes by itself", "Pass it as an argument.", *definition(call[0])), functools.partial(self._eagerly, variant))
         else:
             self._attach(variant, call, traced.computation)
             library.keep_plan(self.name, self.options, traced.plan)
@@ -229,7 +229,7 @@ class Site:
         if len(unrolled) >= MAX_UNROLLED:
             return Fallback(f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *unrolled[-1])
         cause = f"has reached the limit of {MAX_VARIANTS} variants, because this keeps changing: {changes}"
-        return Fallback(cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *_place(call))
+        return Fallback(cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *definition(call[0]))
 
     def _after_error(self, variant: Variant, call: tuple[Any, ...]) -> Any:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
@@ -253,7 +253,7 @@ class Site:
         except Exception as eagers:
             raise eagers from eagers.__cause__
         cause = f"failed in its kernels ({type(error).__name__}: {str(error)[:200]})"
-        self._report(Fallback(cause, 'Try backend="aten".', *_place(call)), call, error)
+        self._report(Fallback(cause, 'Try backend="aten".', *definition(call[0])), call, error)
         return result
 
     def _report(self, fallback: Any, call: tuple[Any, ...], error: Exception | None = None) -> None:
@@ -273,11 +273,6 @@ _message = functools.lru_cache(maxsize=256)(Fallback.message)
 
 def _plain_parameters(owner: Any) -> list[Any]:
     return [p for p in owner.parameters() if not torch.nn.parameter.is_lazy(p)] if owner is not None else []
-
-
-def _place(call: tuple[Any, ...]) -> tuple[str, int]:
-    code = getattr(inspect.unwrap(call[0]), "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code else _caller_place()
 
 
 def _caller_place() -> tuple[str, int]:

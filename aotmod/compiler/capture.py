@@ -53,7 +53,7 @@ def capture(
     graph = portable.to_portable(module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs)
 
     updates = [node for node in live if node.target is torch.ops.aten.copy_.default]
-    if any(map(torch_api.in_backward, updates)):
+    if tangents and any(map(torch_api.in_backward, updates)):
         raise NotImplementedError("a custom backward updates a tensor in place")
     if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
         raise NotImplementedError("a gradient is sparse")

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..plan.constants import MISSING, is_constant
+from ..plan.paths import FN
 from ..runtime import torch_api as runtime_api
-from ..runtime.describe import qualified_name
+from ..runtime.describe import definition, qualified_name
 from . import torch_api, trust
 from .bytecode import Use, analyse
 from .failure import MOVE_OUT
@@ -34,7 +35,7 @@ class Frames:
         self.checkpoints = 0  # how many calls of torch.utils.checkpoint are under way
         self.checkpointed = False
         self.bypasses_hooks = False
-        self.place = ("<unknown>", 0)  # the user's line that ran last
+        self.place = definition(observer.reads.values[FN])  # the user's line that ran last
         self.native = ""  # a function of an extension that this line names
         self.in_user_code = False
         self.last_loop: tuple[str, int] | None = None
@@ -53,10 +54,10 @@ class Frames:
         observer, code = self.observer, frame.f_code
         if observer.muted:
             return None
-        if code.co_name in _UNWATCHED:
+        module = frame.f_globals.get("__name__")
+        if code.co_name in _UNWATCHED or str(module).startswith(torch_api.TRACING_MODULES):
             observer.muted += 1
             return self._until_return(frame, lambda: setattr(observer, "muted", observer.muted - 1))
-        module = frame.f_globals.get("__name__")
         with observer.quiet():
             if trust.is_trusted(module):
                 return self._enter_trusted(frame, str(module))
@@ -131,7 +132,7 @@ class Frames:
     def _note_place(self, frame: types.FrameType) -> None:
         """Messages name the user's line. A built-in layer compiled by itself has only torch's lines."""
         users = trust.is_users(frame.f_globals.get("__name__")) and not frame.f_code.co_filename.startswith(trust.STDLIB)
-        if users or not self.in_user_code:
+        if (users or not self.in_user_code) and not frame.f_code.co_filename.startswith("<frozen"):
             self.place, self.in_user_code = (frame.f_code.co_filename, frame.f_lineno), users
             self._loops, self.native = frame.f_lineno in analyse(frame.f_code).loops, ""
             self.last_loop = self.place if self._loops and users else self.last_loop

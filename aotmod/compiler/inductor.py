@@ -1,1 +1,73 @@
-def lower(build, prepare): raise NotImplementedError
+"""Lowers a build's graphs with Inductor, and on the CPU compiles each into one library with a native driver."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from ..plan.model import Build, Graph
+from ..runtime import graphs, native
+from . import torch_api
+from .driver import Driver, NotNative
+from .portable import Retraced
+
+log = logging.getLogger("aotmod")
+
+_CPP = Path(__file__).parent / "cpp"
+
+
+def _cpp_source(name: str) -> str:
+    """With its own headers pasted in, so that the build cache's key covers them."""
+    return re.sub(r'#include "(.+)"', lambda match: _cpp_source(match[1]), (_CPP / name).read_text())
+
+
+def _compile(source: str, with_kernels: bool) -> Future[bytes]:
+    """The compiler runs beside Inductor's work on the next graph."""
+    build, pool = torch_api.compile_cpp(source, with_kernels), ThreadPoolExecutor(1)
+    try:
+        return pool.submit(lambda: Path(build()).read_bytes())
+    finally:
+        pool.shutdown(wait=False)
+
+
+@functools.cache
+def _support() -> Future[bytes]:
+    return _compile(_cpp_source("support.cpp"), with_kernels=False)
+
+
+def _load_support() -> bytes | None:
+    try:
+        native.load_support(_support().result())
+    except Exception:
+        log.info("the native driver does not build here, so Inductor's own wrapper is used", exc_info=True)
+        return None
+    return _support().result()
+
+
+def lower(build: Build, prepare: Callable[[Graph, int], Retraced]) -> None:
+    _support()
+    drivers: dict[str, tuple[Driver, Future[bytes]]] = {}
+    for name, program in build.programs.items():
+        if not program.graph.nodes:
+            continue
+        fresh = {"forward": build.computation.output_count, "backward": 0}.get(name, len(program.graph.outputs))
+        retraced = prepare(program.graph, fresh)
+        with retraced.symbols.compiling():
+            program.source, constants = torch_api.generate(retraced.module, retraced.inputs)
+        program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in constants.items()}
+        program.guards += retraced.guards()
+        try:
+            driver = Driver(program.source, program.graph, constants)
+            drivers[name] = driver, _compile(driver.cpp(_cpp_source("driver.h")), with_kernels=True)
+        except NotNative as reason:
+            log.info("the %s graph keeps Inductor's own wrapper: %s", name, reason)
+    if support := _load_support():
+        build.binaries[native.SUPPORT] = support
+        for name, (driver, library) in drivers.items():
+            program = build.programs[name]
+            program.source, program.library = driver.python(), f"{name}.so"
+            build.binaries[program.library] = library.result()

@@ -67,6 +67,7 @@ class Tensors(TorchFunctionMode):
         self.complete = False  # the first pass is over, and with it the list of inputs
         self.asked_requires_grad = False
         self.through_data: set[int] = set()  # storages reached by .data, whose updates autograd does not count
+        self.false_views: list[tuple[torch.Tensor, int]] = []  # traced as copies, so their versions must not change
         self.swap: Callable[[torch.Tensor], torch.Tensor] | None = None  # set by a scan, for its step
         self.made: dict[int, Any] | None = None  # the results of operators, by id, while a scan asks for them
         self._operations = 0
@@ -201,6 +202,8 @@ class Tensors(TorchFunctionMode):
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         refuse = self.observer.refuse
         try:
+            if name in ("__getitem__", "__setitem__") and (found := _scalar_index(args[0], args[1])):
+                return self._index_by_scalar(args[0], *found, *args[2:])
             return args[0].detach() if name == "data" else func(*args, **kwargs)
         except torch_api.READS_VALUE:
             refuse("branches on a tensor's value" if name == "__bool__" else "reads a tensor's value", NO_BRANCHES)
@@ -211,6 +214,29 @@ class Tensors(TorchFunctionMode):
                 refuse(f"calls {func}, which has no fake kernel", REGISTER)
             self.observer.error = error  # in case forward catches it, which eager might not have had to
             raise
+
+    def _index_by_scalar(self, tensor: torch.Tensor, key: tuple[Any, ...], dim: int, *value: Any) -> Any:
+        """``x[t]`` reads the value of a 0-d ``t`` and gives a view. ``x[t[None]]`` need not, but gives a copy."""
+        if value:
+            after = tensor[key].dim() - dim - 1
+            needs_room = isinstance(value[0], torch.Tensor) and value[0].dim() > after
+            return tensor.__setitem__(key, value[0].unsqueeze(-after - 1) if needs_room else value[0])
+        copy = tensor[key].squeeze(dim)
+        if not self.complete:
+            self.false_views += [(each, runtime_api.version(each)) for each in (tensor, copy)]
+        return copy
+
+
+def _scalar_index(tensor: torch.Tensor, key: Any) -> tuple[tuple[Any, ...], int] | None:
+    """If the only tensor in an index is a 0-d integer: the index with it made 1-d, and the dimension that adds."""
+    parts = key if type(key) is tuple else (key,)
+    places = [i for i, part in enumerate(parts) if isinstance(part, (torch.Tensor, list, tuple, bool))]
+    scalar = parts[places[0]] if len(places) == 1 else None
+    if not isinstance(scalar, torch.Tensor) or scalar.dim() or scalar.dtype not in (torch.int64, torch.int32):
+        return None
+    skipped = tensor.dim() - sum(part is not None and part is not ... for part in parts)
+    dim = sum(skipped if part is ... else part is None or type(part) is slice for part in parts[: places[0]])
+    return tuple(part[None] if part is scalar else part for part in parts), dim
 
 
 class _Earlier(torch.autograd.Function):

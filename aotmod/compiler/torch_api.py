@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -42,6 +43,8 @@ make_fx = proxy_tensor.make_fx
 # Settings of the attention operator, which torch reads in C++.
 ATTENTION_SWITCHES = ("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_math_sdp_enabled")
 SWITCHES_MODULE = "torch._C"
+TRACING_MODULES = ("torch.fx.experimental.sym", "torch._subclasses.", "torch._logging", "torch.utils._traceback")
+FAKE_TENSOR_LOG = logging.getLogger(fake_tensor.__name__)
 PYTREE_MODULE = "torch.utils._pytree"
 
 

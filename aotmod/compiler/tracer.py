@@ -10,6 +10,7 @@ import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -76,8 +77,9 @@ def _tracing_state() -> Iterator[None]:
     """Inference mode is traced as no_grad, which keeps track of views. Autocast must not cache a fake."""
     grad, caching = torch.is_grad_enabled() and not torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
+    unlogged = mock.patch.object(torch_api.FAKE_TENSOR_LOG, "disabled", True)  # eager will raise the user's error
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(grad):
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), unlogged:
             yield
     finally:
         torch.set_autocast_cache_enabled(caching)
@@ -138,6 +140,8 @@ class _Attempt:
 
     def _find_updates(self) -> None:
         observer = self.observer
+        if any(runtime_api.version(tensor) != version for tensor, version in observer.tensors.false_views):
+            observer.refuse("updates in place what it has indexed by a 0-d tensor", "Index by a 1-d tensor.")
         for read, fake in observer.tensors.fakes.items():
             entry = self.inputs[read]
             layouts = [list(map(torch_api.expression, n)) for n in ((*fake.shape, *fake.stride()), entry.size + entry.stride)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import re
 import types
 from typing import Any
@@ -27,6 +28,13 @@ def code_digest(code: types.CodeType) -> str:
 def qualified_name(value: Any) -> str:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None) or type(value).__qualname__
     return f"{getattr(value, '__module__', None) or type(value).__module__}.{name}"
+
+
+def definition(function: Any) -> tuple[str, int]:
+    """The file and line that define a function."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else (qualified_name(function), 1)
 
 
 def describe(value: Any) -> str:

@@ -61,6 +61,8 @@ class GuardWriter:
         read, name = self.plan.reads[index], self.names[index]
         if read.guard == "same":
             return f"{name} is not {self.names[read.expect]}"
+        if read.guard == "tensor":  # torch's native guard would abort the process
+            return f"{name}.is_nested"
         if read.guard == "kind":
             return f"type({name}) is not {identifier(read.expect)}_type"
         if read.guard == "pin":

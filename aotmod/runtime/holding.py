@@ -14,7 +14,7 @@ from ..plan.model import Plan
 from ..plan.paths import FN, SELF
 from . import native
 
-# In the order of `enum Step` in compiler/cpp/held.h.
+# In the order of `enum Kind` in compiler/cpp/held.h.
 _NATIVE_STEPS = ("fn", "self", "module", "type", "vars", "field", "lookup", "item", "has", "index", "len", "keys", "cell")
 
 
@@ -42,6 +42,6 @@ def install(namespace: dict[str, Any], plan: Plan, exported: list[int]) -> Calla
         (_NATIVE_STEPS.index(read.step), position.get(read.parent, 0), decode(read.arg), read.guard in ("const", "pin"))
         for read in map(plan.reads.__getitem__, stable)
     ]
-    held = native.support.Held(steps, [position[index] for index in exported])
-    namespace.update(held=held.get, gather_again=lambda fn, self: held.refresh(fn, self, gather))
-    return held.forget
+    get, refresh, forget = native.support.hold(steps, [position[index] for index in exported])
+    namespace.update(held=get, gather_again=lambda fn, self: refresh(fn, self, gather))
+    return forget

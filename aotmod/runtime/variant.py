@@ -111,7 +111,7 @@ class Variant:
         outputs = as_tuple(f"out{index}" for index in range(computation.output_count))
         yield "try:"
         yield f"    {outputs} = (profiled_kernels if {torch_api.PROFILING} else kernels)([{', '.join(self._inputs)}])"
-        yield "except Exception as error:"
+        yield "except (RuntimeError, IndexError, AssertionError) as error:"
         yield "    return eagerly(error, fn, self, args, kwargs)"
         if plan.mutated:
             yield f"bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"

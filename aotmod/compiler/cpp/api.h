@@ -1,0 +1,72 @@
+// What a generated driver and the support extension agree on. It needs none of torch's headers, which are slow.
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+
+namespace aotmod {
+
+constexpr int kMaxRank = 8;
+using Sizes = std::initializer_list<int64_t>;
+
+struct View {
+  char* data;
+  int64_t itemsize;
+  int rank;
+  int owner;  // a place in the call's table of tensors, or -1 for scratch memory
+  int64_t size[kMaxRank];
+  int64_t stride[kMaxRank];
+
+  float* floats() const { return reinterpret_cast<float*>(data); }
+};
+
+inline View view(char* data, int64_t itemsize, int owner, Sizes size, Sizes stride) {
+  View result;
+  result.data = data, result.itemsize = itemsize, result.owner = owner, result.rank = size.size();
+  for (int dim = 0; dim < result.rank; dim++) {
+    result.size[dim] = size.begin()[dim], result.stride[dim] = stride.begin()[dim];
+  }
+  return result;
+}
+
+inline View reinterpret(const View& base, Sizes size, Sizes stride, int64_t offset) {
+  return view(base.data + offset * base.itemsize, base.itemsize, base.owner, size, stride);
+}
+
+inline int64_t bytes(const View& v) {
+  int64_t span = 1;
+  for (int dim = 0; dim < v.rank; dim++) {
+    if (v.size[dim] == 0) return 0;
+    span += (v.size[dim] - 1) * v.stride[dim];
+  }
+  return span * v.itemsize;
+}
+
+inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+inline int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+
+struct Attention {
+  const View &query, &key, &value;
+  const View* mask;
+  bool causal;
+  double scale;
+};
+
+// One call of a driver. The support extension implements it.
+struct Call {
+  virtual int64_t integer(int index) = 0;
+  virtual View input(int index) = 0;
+  virtual void drop(int index) = 0;  // lets go of an input after its last use
+  virtual View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) = 0;
+  virtual View scratch(Sizes size, Sizes stride, int64_t itemsize) = 0;
+  virtual void release(const View& scratch) = 0;
+  virtual void output(const View& value) = 0;
+  virtual void output_integer(int64_t value) = 0;
+  virtual void output_none() = 0;
+  // out = beta * bias + alpha * a @ b, for matrices or batches of them.
+  virtual void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) = 0;
+  virtual void attention(const Attention&, const View& out, const View* logsumexp) = 0;
+  virtual void attention_backward(const Attention&, const View& out, const View& logsumexp, const View& grad_out,
+                                  const View* grad_query, const View* grad_key, const View* grad_value) = 0;
+};
+
+}  // namespace aotmod

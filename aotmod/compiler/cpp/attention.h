@@ -1,0 +1,152 @@
+// Float32 attention, forward and backward, for a block of query rows at a time.
+#include <cmath>
+
+namespace aotmod {
+
+constexpr int64_t kQueryBlock = 64;
+
+// 2^n * e^r with |r| <= ln(2) / 2, by Taylor's series. For x <= 0 or nearly so. NaN stays NaN.
+inline Floats exponential(Floats x) {
+  constexpr float kRound = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats sum = r * (1 / 5040.f) + 1 / 720.f;
+  for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f}) sum = sum * r + term;
+  Floats power = (Floats)(((Ints)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : sum * power;
+}
+
+inline Ints first_lanes(int64_t n) { return (Ints{EVEN_LANES} >> 1) < static_cast<int>(std::min<int64_t>(n, W)); }
+
+inline float total(Floats v) {
+  UNROLLED for (int count = W; count > 1; count /= 2) v = fold(v, v);
+  return v[0];
+}
+
+inline float largest(const float* row, int64_t n) {
+  Floats best = Floats{} - INFINITY;
+  auto keep = [&](Floats v) { best = v > best ? v : best; };
+  for (int64_t j = 0; j < n; j += W) keep(first_lanes(n - j) ? load(row + j, n - j) : best);
+  UNROLLED for (int count = W; count > 1; count /= 2) {
+    Floats odd = SHUFFLE(best, best, ODD_LANES);
+    best = SHUFFLE(best, best, EVEN_LANES);
+    keep(odd);
+  }
+  return best[0];
+}
+
+// Replaces the first n scores by exp(score - shift), and the rest by zeros. Returns their sum.
+inline float exponentiate(float* row, int64_t n, int64_t width, float shift) {
+  Floats sum = {};
+  for (int64_t j = 0; j < width; j += W) {
+    Floats v = j < n ? exponential(load(row + j, width - j) - shift) : Floats{};
+    v = first_lanes(n - j) ? v : Floats{};
+    store(row + j, v, width - j);
+    sum += v;
+  }
+  return total(sum);
+}
+
+// Room for the scores of one block, on the stack if they are few.
+class Scores {
+  float few_[1024];
+  std::vector<float> many_;
+
+ public:
+  Matrix matrix(int64_t rows, int64_t columns) {
+    if (rows * columns > 1024) many_.resize(rows * columns);
+    return {rows * columns > 1024 ? many_.data() : few_, rows, columns, columns, 1};
+  }
+};
+
+// One query head of one batch entry.
+struct Head {
+  const Attention& problem;
+  int64_t batch, head;
+
+  int64_t offset(const View& v) const {  // keys and values may have fewer heads, and a mask may have only one
+    return (v.size[0] == 1 ? 0 : batch * v.stride[0]) + head * v.size[1] / problem.query.size[1] * v.stride[1];
+  }
+  Matrix of(const View& v) const { return last_two(v, offset(v)); }
+  float& per_row(const View& v, int64_t i) const { return v.floats()[offset(v) + i * v.stride[2]]; }
+  int64_t visible(int64_t i) const { return problem.causal ? std::min(i + 1, problem.key.size[2]) : problem.key.size[2]; }
+
+  Matrix scores(Scores& memory, int64_t first, int64_t rows) const {
+    Matrix result = memory.matrix(rows, visible(first + rows - 1));
+    if (const View* mask = problem.mask) {
+      assign(result, last_two(*mask, mask->rank == 4 ? offset(*mask) : 0, 0, 0).row_range(first, rows), 1);
+    }
+    Matrix keys = of(problem.key).row_range(0, result.columns).transposed();
+    product(result, of(problem.query).row_range(first, rows), keys, problem.scale, problem.mask);
+    return result;
+  }
+};
+
+inline int64_t attention_work(const Attention& p) {
+  return p.query.size[0] * p.query.size[1] * p.query.size[2] * p.query.size[3] * p.key.size[2];
+}
+
+inline void attention(const Attention& p, const View& out, const View* logsumexp) {
+  int64_t heads = p.query.size[1], length = p.query.size[2];
+  for_each(p.query.size[0] * heads, attention_work(p) > (1 << 14), [&](int64_t index) {
+    Head head{p, index / heads, index % heads};
+    Scores memory;
+    for (int64_t first = 0; first < length; first += kQueryBlock) {
+      Matrix weights = head.scores(memory, first, std::min(kQueryBlock, length - first));
+      for (int64_t i = 0; i < weights.rows; i++) {
+        int64_t n = head.visible(first + i);
+        float shift = largest(weights.row(i), n);
+        if (shift == -INFINITY) shift = 0;  // a row that is masked out whole gives zeros, as in ATen
+        float sum = exponentiate(weights.row(i), n, weights.columns, shift);
+        if (sum == 0) sum = 1;
+        assign(weights.row_range(i, 1), weights.row_range(i, 1), 1 / sum);
+        if (logsumexp) head.per_row(*logsumexp, first + i) = shift + std::log(sum);
+      }
+      product(head.of(out).row_range(first, weights.rows), weights, head.of(p.value).row_range(0, weights.columns), 1, false);
+    }
+  });
+}
+
+inline float dot(const Matrix& a, const Matrix& b, int64_t i) {
+  Floats sums = {};
+  if (a.column_step == 1 && b.column_step == 1) {
+    for (int64_t j = 0; j < a.columns; j += W) sums += load(a.row(i) + j, a.columns - j) * load(b.row(i) + j, a.columns - j);
+  } else {
+    for (int64_t j = 0; j < a.columns; j++) sums[0] += a.row(i)[j * a.column_step] * b.row(i)[j * b.column_step];
+  }
+  return total(sums);
+}
+
+inline void attention_backward(const Attention& p, const View& out, const View& logsumexp, const View& grad_out,
+                               const View* grad_query, const View* grad_key, const View* grad_value) {
+  int64_t groups = p.key.size[1], group = p.query.size[1] / groups, length = p.query.size[2];
+  for (const View* sum : {grad_key, grad_value}) {
+    if (sum) std::memset(sum->data, 0, bytes(*sum));
+  }
+  // One thread takes all the query heads that share a key head, since they add to the same gradients.
+  for_each(p.query.size[0] * groups, attention_work(p) > (1 << 14), [&](int64_t index) {
+    Scores weight_memory, slope_memory;
+    for (int64_t member = 0; member < group; member++) {
+      Head head{p, index / groups, index % groups * group + member};
+      for (int64_t first = 0; first < length; first += kQueryBlock) {
+        Matrix weights = head.scores(weight_memory, first, std::min(kQueryBlock, length - first));
+        Matrix slopes = slope_memory.matrix(weights.rows, weights.columns);
+        auto block = [&](const View& v) { return head.of(v).row_range(first, weights.rows); };
+        auto seen = [&](const View& v) { return head.of(v).row_range(0, weights.columns); };
+        product(slopes, block(grad_out), seen(p.value).transposed(), 1, false);
+        for (int64_t i = 0; i < weights.rows; i++) {
+          exponentiate(weights.row(i), head.visible(first + i), weights.columns, head.per_row(logsumexp, first + i));
+          float mean = dot(block(grad_out), block(out), i);
+          for (int64_t j = 0, n = weights.columns; j < n; j += W) {
+            store(slopes.row(i) + j, load(weights.row(i) + j, n - j) * (load(slopes.row(i) + j, n - j) - mean), n - j);
+          }
+        }
+        if (grad_value) product(seen(*grad_value), weights.transposed(), block(grad_out), 1, true);
+        if (grad_query) product(block(*grad_query), slopes, seen(p.key), p.scale, false);
+        if (grad_key) product(seen(*grad_key), slopes.transposed(), block(p.query), p.scale, true);
+      }
+    }
+  });
+}
+
+}  // namespace aotmod
