@@ -3,3 +3,23 @@
 from .api import compile, compile_layers, load, reset, save, stats, trace
 from .plan.errors import ArtifactError, CompileError, EagerFallbackWarning
 from .scan import scan
+from .tools.benchmark import benchmark
+from .tools.explain import explain
+from .tools.verify import verify
+
+__all__ = [
+    "ArtifactError",
+    "CompileError",
+    "EagerFallbackWarning",
+    "benchmark",
+    "compile",
+    "compile_layers",
+    "explain",
+    "load",
+    "reset",
+    "save",
+    "scan",
+    "stats",
+    "trace",
+    "verify",
+]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import contextvars
 import functools
 import logging
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +28,7 @@ MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
 
 log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
+_bypassed = contextvars.ContextVar("bypassed", default=False)
 
 
 def site_for(name: str, options: Options) -> Site:
@@ -38,6 +42,22 @@ def reset() -> None:
 
 def run_eagerly(fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs) if owner is None else fn(owner, *args, **kwargs)
+
+
+class _MissAlways(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    """In this thread, run all compiled code eagerly, uncounted."""
+    token = _bypassed.set(True)
+    try:
+        with _MissAlways():
+            yield
+    finally:
+        _bypassed.reset(token)
 
 
 def _disabled() -> bool:
@@ -87,7 +107,7 @@ class Site:
         return self.miss(fn, owner, args, kwargs)
 
     def miss(self, *call: Any) -> Any:
-        if loop.tracer.get() or torch_api.other_tracer_active():
+        if _bypassed.get() or loop.tracer.get() or torch_api.other_tracer_active():
             return run_eagerly(*call)  # to become part of that graph
         if _disabled():
             library.counts["eager_calls"] += 1

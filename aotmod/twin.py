@@ -176,6 +176,13 @@ def convert(module: Any, options: Options) -> Any:
     return module
 
 
+def revert(module: Any) -> None:
+    """Make a module eager in place, even if its class has a decorated ``forward``."""
+    _set_class(module, original_class(module))
+    if (forward := uncompiled(type(module).forward)) is not type(module).forward:
+        vars(module).setdefault("forward", types.MethodType(forward, module))
+
+
 def share_state(module: nn.Module) -> Any:
     """An eager module of the same class, with the very same ``__dict__``."""
     other: Any = object.__new__(original_class(module))

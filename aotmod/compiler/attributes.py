@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..plan.constants import MISSING
-from ..plan.paths import lookup, slot
+from ..plan.paths import lookup, raw_state, slot, slot_names
 from ..runtime.effect_source import make
 from .failure import MOVE_OUT
 
@@ -34,18 +34,6 @@ class Record:
     class_read: int
     slots: dict[str, Any] = field(default_factory=dict)  # those that have been written
     written: set[str] = field(default_factory=set)
-
-
-def slot_names(cls: type) -> list[str]:
-    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return [name for name, member in members if type(member) is types.MemberDescriptorType]
-
-
-def raw_state(obj: Any) -> dict[str, Any]:
-    """An object's slots and its ``__dict__``, read with none of its code."""
-    state = {name: slot(obj, name) for name in slot_names(type(obj))}
-    entries = slot(obj, "__dict__")
-    return {name: value for name, value in state.items() if value is not MISSING} | ({} if entries is MISSING else entries)
 
 
 class Attributes:

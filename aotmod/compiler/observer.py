@@ -76,6 +76,11 @@ class Observer:
         self.builtins.remove()
         self.attributes.unhook()
 
+    def release(self) -> None:
+        """Let go of the user's tensors now. The observer itself is in cycles, and in torch's caches."""
+        for table in (self.reads.values, self.tensors.inputs, self._stand_ins, self._origins, self.effects):
+            table.clear()
+
     def watching(self) -> bool:
         return not self.muted and threading.get_ident() == self._thread
 

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..plan.constants import MISSING, is_constant
 from ..plan.errors import Fallback
-from ..plan.paths import contents
+from ..plan.paths import contents, raw_state
 from ..runtime.effect_source import fill
-from .attributes import raw_state
 from .failure import MOVE_OUT, PASS_TENSORS
 
 if TYPE_CHECKING:

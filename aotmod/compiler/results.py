@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..plan.constants import encode, is_constant
-from ..plan.paths import builtin_base, contents
+from ..plan.paths import builtin_base, contents, raw_state, slot_names
 from ..runtime.describe import qualified_name
 from . import torch_api
-from .attributes import Namespace, raw_state, slot_names
+from .attributes import Namespace
 from .raw import CONTAINERS
 
 if TYPE_CHECKING:

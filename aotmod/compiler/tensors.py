@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..plan.constants import MISSING
 from ..plan.errors import SCAN_REPAIR
-from ..plan.paths import ARGS
+from ..plan.paths import ARGS, raw_state
 from ..runtime import torch_api as runtime_api
 from . import torch_api, trust
-from .attributes import raw_state
 from .containers import StandIn
 from .failure import MOVE_OUT, NO_BRANCHES, PASS_TENSORS, REGISTER, Restart
 

@@ -60,6 +60,8 @@ class Traced:
                 self.error = failure if isinstance(failure, Exception) else None
                 self.plan = attempt.fallback_plan(failure)
                 return
+            finally:
+                attempt.observer.release()
 
 
 def raise_eagers_error(call: tuple[Any, ...], error: Exception) -> None:

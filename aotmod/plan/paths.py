@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,18 @@ def slot(obj: Any, name: str) -> Any:
         return object.__getattribute__(obj, name)
     except AttributeError:
         return MISSING
+
+
+def slot_names(cls: type) -> list[str]:
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
+
+
+def raw_state(obj: Any) -> dict[str, Any]:
+    """An object's slots and its ``__dict__``, read with none of its code."""
+    state = {name: slot(obj, name) for name in slot_names(type(obj))}
+    entries = slot(obj, "__dict__")
+    return {name: value for name, value in state.items() if value is not MISSING} | ({} if entries is MISSING else entries)
 
 
 def cell(closure_cell: Any) -> Any:

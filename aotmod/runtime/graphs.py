@@ -94,6 +94,12 @@ def call(node: list[Any], values: Sequence[Any]) -> Any:
 
 
 def to_kernels(graph: Graph, title: str) -> Kernels:
+    source, namespace = to_source(graph)
+    return run_source(source, title, namespace)["kernels"]
+
+
+def to_source(graph: Graph) -> tuple[str, dict[str, Any]]:
+    """A Python function that runs the graph, and the operators and constants that it names."""
     namespace: dict[str, Any] = {}
 
     def name_of(value: Any, stem: str) -> str:
@@ -123,7 +129,7 @@ def to_kernels(graph: Graph, title: str) -> Kernels:
         if done := sorted({used for used in operands(node) if last_use[used] == index}):
             lines.append(f"del {', '.join(f'v{used}' for used in done)}")
     lines.append(f"return {as_tuple(map(text, graph.outputs))}")
-    return run_source("\n    ".join(["def kernels(inputs):", *lines]) + "\n", title, namespace)["kernels"]
+    return "\n    ".join(["def kernels(inputs):", *lines]) + "\n", namespace
 
 
 def _keyword(name: str) -> str:

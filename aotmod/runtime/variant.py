@@ -94,6 +94,22 @@ class Variant:
         self.call = run_source(source, self.name, self._namespace)[function]
         self.source += f"\n\n{source}"
 
+    @contextlib.contextmanager
+    def recording(self, calls: list[tuple[Any, list[Any]]]) -> Iterator[None]:
+        """Note the bare forward kernels, and their inputs, on each call."""
+        kernels = self._namespace.get("kernels")
+
+        def record(inputs: list[Any]) -> Any:
+            assert self.executable and kernels
+            calls.append((self.executable.kernels["forward"], [x.detach() if torch.is_tensor(x) else x for x in inputs]))
+            return kernels(inputs)
+
+        self._namespace["kernels"] = record
+        try:
+            yield
+        finally:
+            self._namespace["kernels"] = kernels
+
     def _run(self, executable: Executable) -> Iterator[str]:
         plan, computation = self.plan, executable.build.computation
         for guard in executable.build.guards():

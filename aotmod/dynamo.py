@@ -1,0 +1,15 @@
+"""The entry point behind ``torch.compile(model, backend="aotmod")``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import api
+
+
+def backend(graph_module: torch.fx.GraphModule, example_inputs: Any, options: dict[str, Any] | None = None) -> Any:
+    """``options`` are those of ``aotmod.compile``. Dynamo's graph is compiled like any other function."""
+    graph_module.recompile()
+    return api.compile(torch.fx.GraphModule(graph_module, graph_module.graph).forward, **(options or {}))

@@ -1,0 +1,1 @@
+"""``explain``, ``verify`` and ``benchmark``."""

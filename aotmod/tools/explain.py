@@ -1,0 +1,100 @@
+"""``explain``: what was compiled, what is shared, and what was not and why."""
+
+from __future__ import annotations
+
+import collections
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import api, library
+from ..plan.errors import Fallback
+from ..plan.paths import label
+from ..runtime import graphs
+from ..runtime.variant import Variant
+from .report import Report, count
+
+
+@dataclass
+class VariantEntry:
+    target: str
+    layers: list[str]
+    build: int  # variants with the same number share a build
+    backend: str
+    changes: list[str]  # why the earlier variants did not do
+    guards: dict[str, str] | None = None
+    graph: str | None = None
+    code: str | None = None
+
+
+@dataclass
+class FallbackEntry:
+    target: str
+    layers: list[str]
+    calls: int
+    file: str
+    line: int
+    cause: str
+    repair: str
+
+
+@dataclass(repr=False)
+class Explanation(Report):
+    layers: list[str]
+    variants: list[VariantEntry] = field(default_factory=list)
+    fallbacks: list[FallbackEntry] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        builds, eager = len({variant.build for variant in self.variants}), sum(entry.calls for entry in self.fallbacks)
+        totals = [count(len(self.layers), "compiled layer"), count(len(self.variants), "variant"), count(builds, "build")]
+        lines = [", ".join([*totals, count(eager, "eager call")])]
+        for number, variant in enumerate(self.variants, 1):
+            lines += ["", f"variant {number} of {variant.target}: build {variant.build} ({variant.backend})"]
+            lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {', '.join(variant.layers)}")]
+            lines += [f"  needed for {change.removeprefix('self.')}" for change in variant.changes[:6]]
+            lines += [f"  and {count(len(variant.changes) - 6, 'more change')}"] * (len(variant.changes) > 6)
+            guards = "\n".join(f"{path}: {value}" for path, value in (variant.guards or {}).items())
+            for title, text in (("guards", guards), ("graph", variant.graph), ("code", variant.code)):
+                lines += [f"  {title}:", textwrap.indent(text.rstrip(), "    ")] if text else []
+        for entry in self.fallbacks:
+            lines += ["", Fallback(entry.cause, entry.repair, entry.file, entry.line).message(entry.target)]
+            lines += [_wrap(f"{count(entry.calls, 'call')} in {', '.join(entry.layers)}")]
+        used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}  # type: ignore[attr-defined]
+        if idle := [layer for layer in self.layers if layer not in used]:
+            lines += ["", _wrap(f"not called yet: {', '.join(idle)}")]
+        return "\n".join(lines)
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    ")
+
+
+def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: bool = False) -> Explanation:
+    """Report on a compiled module or function, or on a model that holds compiled layers."""
+    users: dict[Variant, list[str]] = collections.defaultdict(list)
+    eager: dict[tuple[str, Fallback], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    with library.lock:
+        parts = list(api.compiled_parts(compiled))
+        for name, site, caller in parts:
+            for variant in caller.variants:
+                users[variant].append(name)
+            for fallback, calls in list(caller.fallbacks.items()):
+                eager[site.title, fallback][name] += calls
+    if not parts:
+        raise TypeError(f"compiled must come from aotmod.compile, or hold layers that do; this {type(compiled).__name__} does not")
+    report, builds = Explanation([name for name, _, _ in parts]), {}
+    for variant, layers in users.items():
+        if variant.executable:
+            plan, build = variant.plan, variant.executable.build
+            entry = VariantEntry(variant.name, layers, builds.setdefault(id(build), len(builds) + 1), build.backend, variant.changes)
+            entry.guards = plan.guards() if guards else None
+            if graph:
+                names = [*plan.build_symbols, *(label(plan.reads, read) for read in plan.inputs)]
+                legend = "".join(f"# v{index} is {name}\n" for index, name in enumerate(names))
+                entry.graph = legend + graphs.to_source(build.computation.graph)[0]
+            if code:
+                entry.code = "\n".join([variant.source, *(program.source for program in build.programs.values())])
+            report.variants.append(entry)
+    for (target, fallback), calls in eager.items():
+        report.fallbacks.append(FallbackEntry(target, list(calls), calls.total(), fallback.file, fallback.line, fallback.cause, fallback.repair))
+    return report
