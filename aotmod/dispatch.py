@@ -239,7 +239,7 @@ class Site:
         return variant, traced.error
 
     def _past_limit(self, caller: Caller, call: tuple[Any, ...]) -> Fallback | None:
-        unrolled = [plan.unrolled for plan in caller.traced if plan.unrolled]
+        unrolled = list({plan.unrolled[2]: plan.unrolled[:2] for plan in caller.traced if plan.unrolled}.values())
         if len(caller.traced) < MAX_VARIANTS and len(unrolled) < MAX_UNROLLED:
             return None
         latest = caller.traced[-1]
@@ -282,7 +282,7 @@ class Site:
         self.caller(*call[:2]).fallbacks[fallback] += 1
 
     def _announce(self, fallback: Fallback, error: Exception | None = None) -> None:
-        message = _message(fallback, self.title if fallback.line else "aotmod")
+        message = _message(fallback, self.title if fallback.line else "Every compiled call")
         if self.options.strict:
             raise CompileError(message) from error
         library.warn_once(message, EagerFallbackWarning)

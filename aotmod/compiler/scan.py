@@ -134,7 +134,7 @@ class _Loop:
 
     def _body(self, function: Callable[..., Tensors], inputs: Tensors) -> _Body:
         computation, _, used = capture(function, inputs, self.symbols, prune=False)
-        key = digest(computation.graph.identity())
+        key = digest(computation.graph.identity(), str(torch.get_default_dtype()))
         STEP_GRAPHS[key] = self.steps[key] = computation.graph
         return _Body(key, [self._value_of(symbol) for symbol in used])
 

@@ -119,9 +119,9 @@ class Shapes:
         self._guards_placed = count
 
     def unrolled(self) -> list[Any] | None:
-        """The line of a loop that forced a changing size to be a constant."""
+        """The file, line and length of a loop that forced a changing size to be a constant."""
         fixed = (s for s in self.varying.values() if s in self._loops and self.symbols.simplest(s).is_Integer)
-        return next((self._loops[symbol] for symbol in fixed), None)
+        return next(([*self._loops[symbol], self.symbols.hints[symbol]] for symbol in fixed), None)
 
     def names(self) -> dict[Any, str]:
         """The symbols that a call must read. A size found equal to something is checked by its tensor's guard."""

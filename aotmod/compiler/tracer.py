@@ -207,6 +207,7 @@ class _Attempt:
             computation.user_backward = self.user_backward
             is_argument = (read in unsaved and self.reads.root(read) in ("args", "kwargs") for read in inputs)
             computation.unsaved = [i for i, yes in enumerate(is_argument) if yes and i not in computation.mutated]
+        computation.settings = [self.state["default dtype"], self.state["deterministic"]]
         computation.steps = {key: step for scan in observer.scans for key, step in scan.steps.items()}
         return computation
 

@@ -65,6 +65,7 @@ class Computation:
     unsaved: list[int] = field(default_factory=list)  # inputs that eager lets a caller overwrite before backward
     random: bool = False
     user_backward: bool = False
+    settings: list[Any] = field(default_factory=list)  # the global settings that its operators depend on
     steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of scans
 
     @property
@@ -76,7 +77,7 @@ class Computation:
         return len(self.graph.outputs) - (self.input_count if self.differentiable else 0)
 
     def key(self) -> str:
-        flags = self.differentiable, self.mutated, self.unsaved, self.user_backward
+        flags = self.differentiable, self.mutated, self.unsaved, self.user_backward, self.settings
         return digest(self.graph.identity(), flags, sorted(self.steps))
 
     @staticmethod
@@ -158,7 +159,7 @@ class Plan:
     effects: list[list[Any]] = field(default_factory=list)
     result: Any = None
     example: list[Any] | None = None  # a sole tensor result: its spec, and whether it requires grad
-    unrolled: list[Any] | None = None  # the file and line of a loop over a size that changes
+    unrolled: list[Any] | None = None  # the file, line and length of a loop over a size that changes
     fallback: Fallback | None = None
     objects: list[Any] = field(default_factory=list)
 
