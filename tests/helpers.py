@@ -1,0 +1,73 @@
+import copy
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import aotmod
+
+TESTS = Path(__file__).parent
+
+
+def compile(target, **options):
+    """Strict, on the backend that builds fastest."""
+    return aotmod.compile(target, **{"backend": "aten", "strict": True, **options})
+
+
+def lenient(target, **options):
+    return compile(target, strict=False, **options)
+
+
+def close(got, wanted, tolerance=1e-4):
+    torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def counts():
+    """(traces, builds), after checking that nothing ran eagerly."""
+    stats = aotmod.stats()
+    assert stats.eager_calls == 0
+    return stats.traces, stats.builds
+
+
+def gradients(output, *sources):
+    tensors = [t for source in sources for t in (source.parameters() if isinstance(source, nn.Module) else [source])]
+    outputs = [t for t in (output if isinstance(output, (tuple, list)) else [output]) if t.requires_grad]
+    loss = sum(t.sin().sum() for t in outputs)
+    return torch.autograd.grad(loss, [t for t in tensors if t.requires_grad], allow_unused=True)
+
+
+def same_training(compiled, eager, *inputs, tolerance=1e-4):
+    """Outputs and gradients agree. Either may be a module or a function."""
+    got, wanted = compiled(*inputs), eager(*inputs)
+    close(got, wanted, tolerance)
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    owners = [[m] if isinstance(m, nn.Module) else [] for m in (compiled, eager)]
+    close(gradients(got, *owners[0], *tensors), gradients(wanted, *owners[1], *tensors), tolerance)
+
+
+def pair(module, **options):
+    """A compiled module and an eager copy with state of its own."""
+    return compile(copy.deepcopy(module), **options), module
+
+
+def start_python(code, cwd, **environment):
+    path = os.pathsep.join(map(str, (TESTS, TESTS.parent / "benchmarks", TESTS.parent)))
+    env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **environment}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def finish(process):
+    """The JSON on the last line that the process printed."""
+    out, err = process.communicate(timeout=400)
+    assert process.returncode == 0, err
+    return json.loads(out.splitlines()[-1])
+
+
+def run_python(code, cwd, **environment):
+    return finish(start_python(code, cwd, **environment))

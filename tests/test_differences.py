@@ -1,0 +1,89 @@
+"""Each difference from eager that docs/differences.md lists, in its order."""
+
+import pytest
+import torch
+from helpers import close, compile, counts
+from torch import nn
+
+import aotmod
+
+
+def test_fused_kernels_round_differently():
+    def chain(x):
+        return (x + 256) - 256
+
+    x = torch.full((32,), 0.25, dtype=torch.bfloat16)
+    assert chain(x).eq(0).all() and compile(chain, backend="inductor")(x).eq(0.25).all()
+
+
+def test_an_unused_random_number_is_not_drawn():
+    def noisy(x):
+        torch.rand(3)
+        return x + 1
+
+    state = torch.get_rng_state()
+    compile(noisy)(torch.ones(2))
+    assert torch.equal(state, torch.get_rng_state()) and counts() == (1, 1)
+
+
+def test_one_output_is_not_part_of_the_graph_of_another():
+    first, second = compile(lambda x: ((h := x.sin()), h.exp()))(torch.ones(2, requires_grad=True))
+    assert torch.autograd.grad(second.sum(), first, allow_unused=True) == (None,)
+
+
+def test_independent_outputs_share_one_backward():
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    first, second = compile(lambda x, y: (x.sin(), y.sin()))(x, y)
+    first.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        second.sum().backward()
+
+
+def test_an_error_in_a_kernel_may_lose_an_earlier_update():
+    def look_up(calls, table, index):
+        calls += 1
+        return table[index]
+
+    calls = torch.zeros(())
+    with pytest.raises(IndexError):
+        compile(look_up)(calls, torch.ones(3), torch.tensor([7]))
+    assert calls == 0
+
+
+STRENGTH = 1.0
+
+
+def test_a_custom_backward_reads_globals_when_forward_runs(monkeypatch):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * STRENGTH
+
+    compiled, x = compile(lambda x: Scaled.apply(x)), torch.ones(1, requires_grad=True)
+    before = compiled(x)
+    monkeypatch.setitem(globals(), "STRENGTH", 5.0)
+    assert [torch.autograd.grad(out, x)[0].item() for out in (before, compiled(x))] == [1, 5]
+
+
+def test_a_double_backward_through_a_scan_is_an_error():
+    xs = torch.ones(3, 2, requires_grad=True)
+    carry, _ = compile(lambda xs: aotmod.scan(lambda h, x: (h * x, None), xs[0], xs))(xs)
+    with pytest.raises(aotmod.CompileError, match="create_graph=True"):
+        torch.autograd.grad(carry.sum(), xs, create_graph=True)
+
+
+def test_a_twins_type_is_a_subclass():
+    twin = compile(nn.Linear(2, 2))
+    assert type(twin) is not nn.Linear and twin.__class__ is nn.Linear
+
+
+def test_torchs_own_python_is_taken_on_trust(monkeypatch):
+    compiled, x = compile(nn.Softsign()), torch.ones(2)
+    wanted = compiled(x)
+    monkeypatch.setattr(torch.Tensor, "abs", lambda t: t * 3)
+    close(compiled(x), wanted)
+    assert not torch.equal(nn.Softsign()(x), wanted)

@@ -1,0 +1,104 @@
+"""The driver's own matrix products and attention, and the references that instances hold natively."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import close, compile, counts, same_training
+from layers import Block, Scale
+from torch import nn
+
+import aotmod
+
+
+def is_one_native_call(compiled):
+    return all("call = run0" in variant.code and "def call(args)" not in variant.code for variant in aotmod.explain(compiled, code=True).variants)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_products_of_every_size_and_layout(threads):
+    def products(a, b, c, bias):
+        return F.linear(a, b, bias), a @ c, a.T @ a, torch.addmm(a[:1, :1], a[:1], b.T, alpha=2, beta=0.5), F.linear(a[:, ::2], b[:, ::2])
+
+    torch.set_num_threads(threads)
+    compiled = compile(products, backend="inductor", dynamic=True)
+    for m, k, n in [(3, 6, 7), (2, 16, 16), (4, 64, 64), (5, 34, 131), (8, 300, 400), (9, 70, 18), (100, 90, 80)]:
+        inputs = torch.randn(m, k), torch.randn(n, k), torch.randn(k, n), torch.randn(n)
+        close(compiled(*inputs), products(*inputs), 1e-3)
+    assert is_one_native_call(compiled) and counts() == (1, 1)
+
+
+def test_batched_products_train():
+    def scores(q, k, bias):
+        return torch.baddbmm(bias, q, k.transpose(1, 2), alpha=0.5)
+
+    compiled = compile(scores, backend="inductor", dynamic=True)
+    for batch, length, width in [(3, 4, 5), (2, 70, 48)]:
+        inputs = torch.randn(batch, length, width), torch.randn(batch, length, width), torch.randn(batch, 1, length)
+        same_training(compiled, scores, *(t.requires_grad_() for t in inputs), tolerance=1e-3)
+    assert is_one_native_call(compiled) and counts() == (1, 1)
+
+
+@pytest.mark.parametrize("kind, threads", [("causal", 1), ("masked", 2), ("grouped", 2)])
+def test_attention_of_every_length(kind, threads):
+    def attend(q, k, v, mask):
+        options = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask, "scale": 0.3}, "grouped": {"enable_gqa": True}}
+        return F.scaled_dot_product_attention(q, k, v, **options[kind])
+
+    torch.set_num_threads(threads)
+    compiled = compile(attend, backend="inductor", dynamic=True)
+    for queries, keys, width in [(3, 5, 8), (17, 4, 16), (150, 131, 20)]:
+        q = torch.randn(2, 4, queries, width, requires_grad=True)
+        k, v = (torch.randn(2, 2 if kind == "grouped" else 4, keys, width, requires_grad=True) for _ in range(2))
+        mask = torch.rand(2, 1, queries, keys) > 0.4
+        mask[:, :, 1] = False  # a row that sees nothing
+        same_training(compiled, attend, q, k, v, mask)
+    with torch.no_grad():
+        q[0, 0, 0, 0] = torch.nan
+    close(compiled(q, k, v, mask), attend(q, k, v, mask))
+    assert is_one_native_call(compiled) and counts()[1] == 1
+
+
+def test_other_operators_sit_between_native_runs():
+    layer = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Conv1d(2, 3, 3), nn.GELU(), nn.Linear(4, 4))
+    compiled = compile(layer, backend="inductor", dynamic=True)
+    for batch in (2, 5):
+        same_training(compiled, layer, torch.randn(batch, 2, 6))
+    code = aotmod.explain(compiled, code=True).variants[0].code
+    assert "run1(args)" in code and "convolution" in code and counts() == (1, 1)
+
+
+def test_a_bad_index_raises_eagers_error_from_parallel_kernels():
+    torch.set_num_threads(2)
+    table = nn.Embedding(100, 256)
+    compiled, ids = compile(lambda ids: table(ids).softmax(-1), backend="inductor"), torch.randint(100, (64, 64))
+    with torch.no_grad():
+        with pytest.raises(IndexError):
+            compiled(ids + 50)
+        close(compiled(ids), table(ids).softmax(-1))
+    assert counts() == (1, 1)
+
+
+@torch.no_grad()
+def test_held_references_see_every_change_and_keep_nothing_alive():
+    block, x = Block(16, 2), torch.randn(1, 3, 16)
+    compiled = compile(block, backend="inductor")
+    first = compiled(x)
+    old = weakref.ref(block.q.weight), weakref.ref(block.up)
+    block.q.weight, block.up = nn.Parameter(torch.randn(16, 16)), nn.Linear(16, 32, bias=False)
+    gc.collect()
+    assert [ref() for ref in old] == [None, None]
+    for change in (lambda: None, lambda: block.k.weight.mul_(2), lambda: setattr(block.v.weight, "data", torch.randn(16, 16))):
+        change()
+        close(compiled(x), block(x))
+    assert not torch.equal(first, compiled(x)) and counts() == (1, 1)
+
+
+def test_calls_show_in_the_profiler_by_name():
+    compiled, x = compile(Scale(), backend="inductor"), torch.randn(8)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert "aotmod::Scale.forward" in [event.name for event in profile.events()] and counts() == (1, 1)

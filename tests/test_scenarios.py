@@ -1,0 +1,83 @@
+"""Each scenario and workload gives eager's observations, and unless it is listed otherwise, runs compiled."""
+
+import importlib
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+import workloads
+
+import aotmod
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FILES = {name: importlib.import_module(f"scenarios.{name}") for name in "autograd dropin effects identity inputs mission state".split()}
+# test_differences.py shows how each of these differs.
+DIFFERENT = {"gradient_of_one_output_by_another", "independent_outputs_backward_separately", "index_error_after_buffer_update"}
+SCENARIOS = [
+    f"{file}.{name}"
+    for file, module in FILES.items()
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if not name.startswith("_") and list(inspect.signature(function).parameters) == ["compile"] and name not in DIFFERENT
+]
+ON_INDUCTOR = """autograd.saved_tensor_edited_before_backward autograd.unused_output_has_infinite_slope
+    effects.batchnorm_statistics effects.equal_outputs_are_independent effects.successive_outputs_are_independent
+    effects.preallocated_cache_written_at_position inputs.channels_last inputs.storage_offset_changes
+    mission.custom_operator_in_autograd_function state.default_dtype_changed dropin.threads_share_layers""".split()
+WORKLOADS = {
+    "llama_generate": "transformers",
+    "llama_generate_static": "transformers",
+    "bert_train_checkpointed": "transformers",
+    "llama_lora": "peft",
+    "tensordict_modules": "tensordict",
+    "returnn_feed_forward": "returnn",
+    "dataclass_stream": "torch",
+}
+
+
+def play(scenario, compile):
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    return scenario(compile)
+
+
+def check(scenario, backend, may_run_eager, tolerance):
+    wanted = play(scenario, lambda m: m)
+    got = play(scenario, lambda m: aotmod.compile(m, backend=backend))
+    assert len(got) == len(wanted)
+    for a, b in zip(wanted, got):
+        if isinstance(a, torch.Tensor):
+            limit = 3e-2 if a.dtype in (torch.bfloat16, torch.float16) else tolerance
+            scale = max(1.0, float(a.abs().max())) if a.is_floating_point() and a.numel() else 0
+            torch.testing.assert_close(b, a, rtol=0, atol=limit * scale)
+        else:
+            assert (type(b), b) == (type(a), a)
+    if not may_run_eager:
+        assert aotmod.stats().builds and not aotmod.stats().eager_calls
+
+
+@pytest.mark.parametrize("name, backend", [(n, "aten") for n in SCENARIOS] + [(n, "inductor") for n in ON_INDUCTOR])
+def test_scenario_matches_eager(name, backend):
+    file, function = name.split(".")
+    check(getattr(FILES[file], function), backend, function in FILES[file].MAY_RUN_EAGER, 1e-4)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workload_matches_eager(name):
+    pytest.importorskip(WORKLOADS[name])
+    check(workloads.WORKLOADS[name], "aten", False, 1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_scenario_on_inductor(name):
+    test_scenario_matches_eager(name, "inductor")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_every_workload(name, backend):
+    check(workloads.WORKLOADS[name], backend, name in workloads.MAY_RUN_EAGER, 1e-3)
