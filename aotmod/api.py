@@ -99,10 +99,18 @@ def _compile_module(module: nn.Module, options: Options) -> nn.Module:
 def call_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """(fn, self, args, kwargs), as a site gets them for a call of ``target``, compiled or not."""
     if isinstance(target, nn.Module):
-        own = vars(target).get("forward")
-        return (own, None, args, kwargs) if own else (twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)  # type: ignore[attr-defined]
+        own = twin.own_forward(target)
+        return (
+            (own, None, args, kwargs)
+            if own
+            else (twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)
+        )  # type: ignore[attr-defined]
     function = twin.uncompiled(target)
-    return (function, args[0], args[1:], kwargs) if args and isinstance(args[0], nn.Module) else (function, None, args, kwargs)
+    return (
+        (function, args[0], args[1:], kwargs)
+        if args and isinstance(args[0], nn.Module)
+        else (function, None, args, kwargs)
+    )
 
 
 def _build_ahead(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -150,7 +158,7 @@ def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
         for name, module in compiled.named_modules():
             forward = twin.original_class(module).forward  # type: ignore[attr-defined]
             if site := twin.site_of(module) or twin.site_of(forward):
-                caller = site.callers.get(id(module)) or site.callers.get(id(vars(module).get("forward")))
+                caller = site.callers.get(id(module)) or site.callers.get(id(twin.own_forward(module)))
                 yield name or type(module).__name__, site, caller or Caller()
     elif site := twin.site_of(compiled):
         own = site.callers.get(id(twin.uncompiled(compiled)))
@@ -164,12 +172,18 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
         parts = list(compiled_parts(compiled))
         variants = {id(v): (site.name, v) for _, site, caller in parts for v in caller.variants if v.executable}
     if not variants:
-        state = "has not been built yet. Call it first, or pass example_inputs" if parts else "is not compiled and holds no compiled layer"
+        state = (
+            "has not been built yet. Call it first, or pass example_inputs"
+            if parts
+            else "is not compiled and holds no compiled layer"
+        )
         raise ArtifactError(f"there is nothing to save: this {type(compiled).__name__} {state}.")
     contents = archive.Archive()
     for name, variant in variants.values():
         if variant.plan.objects:
-            raise ArtifactError(f"cannot save {variant.name}: another process could not find {variant.plan.objects[0]!r:.80}")
+            raise ArtifactError(
+                f"cannot save {variant.name}: another process could not find {variant.plan.objects[0]!r:.80}"
+            )
         contents.plans.append((name, variant.plan))
         if variant.executable and all(build is not variant.executable.build for build in contents.builds):
             contents.builds.append(variant.executable.build)
@@ -184,7 +198,9 @@ def load(path: str | os.PathLike[str]) -> None:
     contents = archive.read(Path(path))
     changes = (fingerprint.differences(build.machine, fingerprint.machine(build.backend)) for build in contents.builds)
     if differences := sorted({change for found in changes for change in found}):
-        message = f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
+        message = (
+            f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     with library.lock:
         library.add_archive(contents)

@@ -25,6 +25,7 @@ from .runtime.variant import MISS, Call, Variant
 
 MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
 MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
+RETRY_EVERY = 256  # eager calls, once that many traces have all failed
 
 log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
@@ -112,14 +113,18 @@ class Site:
         if _disabled():
             library.counts["eager_calls"] += 1
             return run_eagerly(*call)
-        with library.lock:
-            found, error = self._find(call, ahead=False)
+        with library.lock:  # FX's flag is global, and another thread's trace raises it too
+            found, error = (None, None) if torch_api.fx_tracing() else self._find(call, ahead=False)
+        if found is None:
+            return run_eagerly(*call)
         if error is not None:
             return self._after_error(found, call)
         if isinstance(found, Variant):
             if (result := found.call(*call)) is not MISS:
                 return result
-            found = Fallback("reads state that another thread is changing", "Guard that state with a lock.", *definition(call[0]))
+            found = found.fallback or Fallback(
+                "reads state that another thread is changing", "Guard that state with a lock.", *definition(call[0])
+            )
         self._report(found, call)
         return run_eagerly(*call)
 
@@ -154,7 +159,11 @@ class Site:
     def _find(self, call: tuple[Any, ...], ahead: bool) -> tuple[Any, Exception | None]:
         """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
         if transform := torch_api.transform():
-            return Fallback(f"is called under {transform}", "It must see each operator. Use the original module there.", *_caller_place()), None
+            return Fallback(
+                f"is called under {transform}",
+                "It must see each operator. Use the original module there.",
+                *_caller_place(),
+            ), None
         caller = self.caller(*call[:2])
         try:
             if torch_api.problem:
@@ -207,7 +216,11 @@ class Site:
         except Exception as error:
             log.debug("a build failed", exc_info=True)
             summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-            fallback = Fallback(f"could not be built by {self.options.backend_name} ({summary})", 'Try backend="aten".', *definition(call[0]))
+            fallback = Fallback(
+                f"could not be built by {self.options.backend_name} ({summary})",
+                'Try backend="aten".',
+                *definition(call[0]),
+            )
             variant.give_up(fallback, functools.partial(self._eagerly, variant))
             return True
         if executable:
@@ -222,30 +235,42 @@ class Site:
             plan, own = variant.plan, variant in caller.variants
             if own or plan.family == family:
                 history.varying.update(plan.varying)
-                history.seen = {k: v for k, v in plan.seen.items() if own or k.startswith(("args", "kwargs"))} | history.seen
+                history.seen = {
+                    k: v for k, v in plan.seen.items() if own or k.startswith(("args", "kwargs"))
+                } | history.seen
         traced = tracer.Traced(call, history, promote=owner is not None and len(self.layers) != 1)
         library.counts["traces"] += 1
         traced.plan.family = family
+        for earlier in caller.traced:
+            if earlier.fallback and earlier.fallback == traced.plan.fallback:
+                traced.plan.ignore_numbers_unlike(earlier)
         variant = Variant(traced.plan, self.title)
         if not ahead and traced.error is None:
             caller.traced.append(traced.plan)
         if traced.computation is None:
             variant.give_up(traced.plan.fallback, functools.partial(self._eagerly, variant))
         elif variant.probe(*call) is MISS:
-            variant.give_up(Fallback("reads state that changes by itself", "Pass it as an argument.", *definition(call[0])), functools.partial(self._eagerly, variant))
+            variant.give_up(
+                Fallback("reads state that changes by itself", "Pass it as an argument.", *definition(call[0])),
+                functools.partial(self._eagerly, variant),
+            )
         else:
             self._attach(variant, call, traced.computation)
             library.keep_plan(self.name, self.options, traced.plan)
         return variant, traced.error
 
     def _past_limit(self, caller: Caller, call: tuple[Any, ...]) -> Fallback | None:
-        unrolled = list({plan.unrolled[2]: plan.unrolled[:2] for plan in caller.traced if plan.unrolled}.values())
-        if len(caller.traced) < MAX_VARIANTS and len(unrolled) < MAX_UNROLLED:
+        unrolled = list(
+            {
+                plan.unrolled[2]: plan.unrolled[:2] for plan in caller.traced if plan.unrolled and not plan.fallback
+            }.values()
+        )
+        built, failed = ([plan for plan in caller.traced if bool(plan.fallback) is kind] for kind in (False, True))
+        if len(failed) >= MAX_VARIANTS and caller.traced[-1].fallback and caller.fallbacks.total() % RETRY_EVERY:
+            return caller.traced[-1].fallback
+        if len(built) < MAX_VARIANTS and len(unrolled) < MAX_UNROLLED:
             return None
-        latest = caller.traced[-1]
-        if latest.fallback:
-            return latest.fallback
-        changes = "; ".join(latest.changes_since(caller.traced[:-1])[:2]) or "its inputs"
+        changes = "; ".join(built[-1].changes_since(built[:-1])[:2]) or "its inputs"
         if len(unrolled) >= MAX_UNROLLED:
             return Fallback(f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *unrolled[-1])
         cause = f"has reached the limit of {MAX_VARIANTS} variants, because this keeps changing: {changes}"

@@ -25,7 +25,11 @@ class Options:
 
     @property
     def backend_name(self) -> str:
-        return self.backend if isinstance(self.backend, str) else f"{qualified_name(self.backend)} at {id(self.backend):#x}"
+        return (
+            self.backend
+            if isinstance(self.backend, str)
+            else f"{qualified_name(self.backend)} at {id(self.backend):#x}"
+        )
 
     def key(self) -> tuple[Any, ...]:
         return self.backend_name, self.dynamic, self.strict

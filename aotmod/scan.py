@@ -13,7 +13,9 @@ pytree = torch_api.pytree
 Tensors = list[torch.Tensor]
 
 
-def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *, dim: int = 0, reverse: bool = False
+) -> Any:
     """Run ``carry, y = step(carry, x)`` for each slice ``x`` of ``xs`` along ``dim``, and return ``(carry, ys)``.
 
     The carry, ``xs`` and ``y`` are tensors, or tuples, lists and dicts of tensors and None. ``ys`` is stacked along
@@ -75,13 +77,18 @@ class _Tree:
 
     def check_like(self, later: _Tree) -> None:
         if (later.structure, later.present) != (self.structure, self.present):
-            old, new = (str(tree.rebuild(["Tensor"] * len(tree.tensors))).replace("'Tensor'", "Tensor") for tree in (self, later))
+            old, new = (
+                str(tree.rebuild(["Tensor"] * len(tree.tensors))).replace("'Tensor'", "Tensor")
+                for tree in (self, later)
+            )
             raise ValueError(f"scan: {later.name} changes structure from {old} to {new}")
         for index, (before, after) in enumerate(zip(self.tensors, later.tensors)):
             if before.dtype != after.dtype:
                 raise ValueError(f"scan: {later.path(index)} changes dtype from {before.dtype} to {after.dtype}")
             if before.shape != after.shape:
-                raise ValueError(f"scan: {later.path(index)} changes shape from {tuple(before.shape)} to {tuple(after.shape)}")
+                raise ValueError(
+                    f"scan: {later.path(index)} changes shape from {tuple(before.shape)} to {tuple(after.shape)}"
+                )
 
 
 def _check_lengths(inputs: _Tree, dim: int) -> None:
@@ -92,6 +99,10 @@ def _check_lengths(inputs: _Tree, dim: int) -> None:
             raise ValueError(f"scan: dim is {dim}, but {inputs.path(index)} has shape {tuple(x.shape)}")
         length = inputs.tensors[0].shape[dim]
         if x.shape[dim] != length:
-            raise ValueError(f"scan: {inputs.path(0)} has length {length} along dim {dim}, but {inputs.path(index)} has {x.shape[dim]}")
+            raise ValueError(
+                f"scan: {inputs.path(0)} has length {length} along dim {dim}, but {inputs.path(index)} has {x.shape[dim]}"
+            )
         if length == 0:
-            raise ValueError(f"scan: {inputs.path(index)} is empty along dim {dim}: its length is 0, and must be at least 1")
+            raise ValueError(
+                f"scan: {inputs.path(index)} is empty along dim {dim}: its length is 0, and must be at least 1"
+            )

@@ -35,7 +35,11 @@ def _repeated(container: nn.Module) -> list[nn.Module]:
     layers = [child for child in container._modules.values() if child is not None and is_callable_layer(child)]
     kinds = collections.Counter(map(_kind, layers))
     # Between the blocks of a Sequential sit activations and the like, which gain nothing from being compiled alone.
-    return [layer for layer in layers if kinds[_kind(layer)] > 1 and (len(kinds) == 1 or any(True for _ in layer.parameters()))]
+    return [
+        layer
+        for layer in layers
+        if kinds[_kind(layer)] > 1 and (len(kinds) == 1 or any(True for _ in layer.parameters()))
+    ]
 
 
 def find_layers(model: nn.Module, select: Any) -> list[nn.Module]:

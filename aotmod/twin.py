@@ -15,17 +15,19 @@ from torch.compiler import is_dynamo_compiling
 
 from .dispatch import Site, site_for
 from .options import Options
-from .plan.paths import cell
+from .plan.paths import cell, lookup, raw_state, slot_names
 from .runtime import torch_api
 from .runtime.variant import MISS
 
 _classes: weakref.WeakValueDictionary[tuple[Any, ...], type] = weakref.WeakValueDictionary()
+_functions: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
 _originals: dict[int, weakref.ref[nn.Module]] = {}  # by the id of a twin
 
 
 def site_of(compiled: Any) -> Site | None:
-    holder = type(compiled) if isinstance(compiled, nn.Module) else compiled
-    return getattr(holder, "__aotmod_site__", None)
+    if isinstance(compiled, nn.Module):
+        return getattr(type(compiled), "__aotmod_site__", None)
+    return _functions.get(compiled) if type(compiled) is types.FunctionType else None
 
 
 def original_class(module: nn.Module) -> type:
@@ -49,22 +51,22 @@ def compile_function(function: Callable[..., Any], options: Options, site: Site 
             return call(function, args[0], args[1:], kwargs)
         return call(function, None, args, kwargs)
 
-    compiled.__aotmod_site__ = site  # type: ignore[attr-defined]
-    compiled.__aotmod_compiled__ = compiled  # type: ignore[attr-defined]
+    _functions[compiled] = site
     return compiled
 
 
 def uncompiled(function: Any) -> Any:
-    """``functools.wraps`` copies attributes, so a decorator around a compiled function has them too."""
-    return function.__wrapped__ if getattr(function, "__aotmod_compiled__", None) is function else function
+    return function.__wrapped__ if type(function) is types.FunctionType and function in _functions else function
 
 
 def _leads_to_compiled(function: Any, depth: int = 4) -> bool:
-    if hasattr(function, "__aotmod_site__"):
+    if site_of(function):
         return True
     inner = [getattr(function, name, None) for name in ("__wrapped__", "__func__", "func")]
     inner += [cell(item) for item in getattr(function, "__closure__", None) or ()]
-    return depth > 0 and any(callable(item) and not isinstance(item, nn.Module) and _leads_to_compiled(item, depth - 1) for item in inner)
+    return depth > 0 and any(
+        callable(item) and not isinstance(item, nn.Module) and _leads_to_compiled(item, depth - 1) for item in inner
+    )
 
 
 class _Forward:
@@ -77,11 +79,10 @@ class _Forward:
     def __get__(self, twin: Any, cls: Any = None) -> Any:
         if twin is None:
             return self.base.forward
-        own = twin.__dict__.get("forward")
         if is_dynamo_compiling():
-            return own or types.MethodType(self.base.forward, twin)
-        if own is not None:  # one that wraps the compiled forward, as an offloading hook does, stays Python
-            return own if _leads_to_compiled(own) else _compile_own(own, twin, self.site)
+            return twin.__dict__.get("forward") or types.MethodType(self.base.forward, twin)
+        if own := own_forward(twin):  # one that wraps the compiled forward, as an offloading hook does, stays Python
+            return own if _leads_to_compiled(own) else _compile_own(own, self.site)
         function = uncompiled(self.base.forward)
         if self._compiled is None or self._compiled.__wrapped__ is not function:
             self._compiled = compile_function(function, self.site.options, self.site)
@@ -95,14 +96,23 @@ class _Forward:
             raise AttributeError("forward")
 
 
-def _compile_own(own: Any, twin: nn.Module, site: Site) -> Any:
-    """Compile a ``forward`` that was set on the instance."""
+def own_forward(module: nn.Module) -> Any:
+    """A ``forward`` that is called without the module: one set on the instance, a static method or the like."""
+    if "forward" in module.__dict__:
+        return module.__dict__["forward"]
+    cls = original_class(module)
+    stored = lookup(cls, "forward")
+    if type(stored) is types.FunctionType:
+        return None
+    return stored.__get__(module, cls) if hasattr(stored, "__get__") else stored
 
+
+def _compile_own(own: Any, site: Site) -> Any:
     @functools.wraps(own)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return site.call(own, None, args, kwargs)
 
-    compiled.__aotmod_site__ = site  # type: ignore[attr-defined]
+    _functions[compiled] = site
     return compiled
 
 
@@ -129,34 +139,51 @@ def _twin_class(base: Any, options: Options) -> type:
                 hit = calls.get(id(self))
                 if hit and (result := hit(base.forward, self, args, kwargs)) is not MISS:
                     return result
+            if (original := _original(self)) is not None and original_class(original) is not base:
+                set_class(self, original_class(original))
+                return self(*args, **kwargs)
         return super(cls, self).__call__(*args, **kwargs)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        make, arguments, *rest = super(cls, self).__reduce_ex__(max(protocol, 2))
-        return (_restore, (base, dict(vars(options))), *rest) if arguments[:1] in ((base,), (cls,)) else (make, arguments, *rest)
+        make, arguments, *rest = share_state(self).__reduce_ex__(max(protocol, 2))
+        return _restore, (_new if arguments == (base,) else make, arguments, dict(vars(options))), *rest
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         if hasattr(base, "__deepcopy__"):
-            return convert(base.__deepcopy__(self, memo), options)
-        replica = memo[id(self)] = _restore(base, vars(options))
-        replica.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+            memo[-id(self)] = eager = share_state(self)  # kept alive, since the memo goes by ids
+            return convert(eager.__deepcopy__(memo), options)
+        make, arguments, *rest = self.__reduce_ex__(4)
+        replica = memo[id(self)] = make(*copy.deepcopy(arguments, memo))
+        original = _original(self)
+        borrowed = original is not None and memo.setdefault(id(original), replica) is replica  # for bound methods
+        if rest and rest[0] is not None:
+            replica.__setstate__(copy.deepcopy(rest[0], memo))
+        if borrowed:
+            del memo[id(original)]
         return replica
 
     def set_class(self: Any, new: type) -> None:
         """Parametrizations, lazy modules and sharding change a module's class. A twin stays one, and a pair."""
-        if original := _originals.get(id(self), lambda: None)():
+        new = vars(new).get("__aotmod_base__", new)
+        if (original := _original(self)) is not None and original_class(original) is not new:
             original.__class__ = new
-        _set_class(self, _twin_class(vars(new).get("__aotmod_base__", new), options))
+        _set_class(self, _twin_class(new, options))
 
     namespace = {
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
         **{"__aotmod_base__": base, "__aotmod_site__": site, "forward": _Forward(base, site)},
-        **{"__reduce_ex__": __reduce_ex__, "__deepcopy__": __deepcopy__, "__class__": property(lambda _: base, set_class)},
+        **{
+            "__reduce_ex__": __reduce_ex__,
+            "__deepcopy__": __deepcopy__,
+            "__class__": property(lambda _: base, set_class),
+        },
     }
     if base.__call__ is module_call:
         namespace["__call__"] = __call__
-    meta = type(base)
-    cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, base.__name__, (_Quiet, base), namespace)
+    meta = _forwarding(type(base))
+    cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(
+        meta, base.__name__, (_Quiet, base), namespace
+    )
     _classes[key] = cls
     return cls
 
@@ -164,9 +191,30 @@ def _twin_class(base: Any, options: Options) -> type:
 _set_class = object.__dict__["__class__"].__set__
 
 
-def _restore(base: type, options: dict[str, Any]) -> Any:
-    """Pickles name this function and pass these arguments, so neither may change."""
-    return convert(object.__new__(base), Options(**options))
+def _original(twin: nn.Module) -> nn.Module | None:
+    return _originals[id(twin)]() if id(twin) in _originals else None
+
+
+@functools.cache
+def _forwarding(meta: type) -> type:
+    """A metaclass under which ``type(twin).count += 1`` changes the original class."""
+
+    def __setattr__(cls: Any, name: str, value: Any) -> None:
+        base = vars(cls).get("__aotmod_base__")
+        meta.__setattr__(base if base and not name.startswith(("__", "_abc_")) else cls, name, value)  # type: ignore[call-arg]
+
+    return type(meta.__name__, (meta,), {"__setattr__": __setattr__})
+
+
+# Pickles name these two functions, so they keep their names, their module and their arguments.
+
+
+def _new(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _restore(make: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return convert(make(*arguments), Options(**options))
 
 
 def convert(module: Any, options: Options) -> Any:
@@ -187,6 +235,8 @@ def share_state(module: nn.Module) -> Any:
     """An eager module of the same class, with the very same ``__dict__``."""
     other: Any = object.__new__(original_class(module))
     object.__setattr__(other, "__dict__", module.__dict__)
+    for name in slot_names(type(other)) and raw_state(module).keys() & slot_names(type(other)):
+        object.__setattr__(other, name, getattr(module, name))
     return other
 
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
-from helpers import close, compile, counts, run_python, same_training
-from layers import Block, Scale
 from torch import nn
 
 import aotmod
+from helpers import close, compile, counts, run_python, same_training
+from layers import Block, Scale
 
 
 class Norm(nn.Module):
@@ -44,7 +44,9 @@ def test_a_hundred_layers_take_one_trace_and_one_build(way):
     layers = nn.ModuleList((Decorated if way == "decorated" else Norm)() for _ in range(100))
     if way == "compile_layers":
         assert aotmod.compile_layers(layers, backend="aten") is layers
-    compiled = [compile(layer) for layer in layers] if way == "compile" else compile(layers) if way == "list" else layers
+    compiled = (
+        [compile(layer) for layer in layers] if way == "compile" else compile(layers) if way == "list" else layers
+    )
     x = torch.randn(8)
     for layer in compiled:
         out, nothing = layer(x)

@@ -1,9 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import close, compile, counts, gradients, pair, same_training
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from helpers import close, compile, counts, gradients, pair, same_training
 
 
 class Doubled(torch.autograd.Function):
@@ -199,7 +200,8 @@ def accumulate(total: torch.Tensor, x: torch.Tensor) -> None:
 
 cube.register_fake(lambda x: torch.empty_like(x))
 cube.register_autograd(
-    lambda ctx, grad: 5 * grad * ctx.saved_tensors[0], setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+    lambda ctx, grad: 5 * grad * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import close, compile, counts, pair, same_training
-from layers import Block
 from torch import nn
 
 import aotmod
+from helpers import close, compile, counts, pair, same_training
+from layers import Block
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

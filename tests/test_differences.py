@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import close, compile, counts
 from torch import nn
 
 import aotmod
+from helpers import close, compile, counts
 
 
 def test_fused_kernels_round_differently():

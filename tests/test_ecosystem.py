@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from helpers import close, compile, counts, finish, start_python
-from layers import Block
 from torch import nn
 
 import aotmod
+from helpers import close, compile, counts, finish, start_python
+from layers import Block
 
 
 def stack():
@@ -46,7 +46,11 @@ def test_accelerate_hooks(hook_first):
 
     eager, x = Block(16, 2), torch.randn(1, 3, 16)
     layer = copy.deepcopy(eager)
-    layer = compile(hooks.add_hook_to_module(layer, Shift())) if hook_first else hooks.add_hook_to_module(compile(layer), Shift())
+    layer = (
+        compile(hooks.add_hook_to_module(layer, Shift()))
+        if hook_first
+        else hooks.add_hook_to_module(compile(layer), Shift())
+    )
     close(layer(x), eager(x) + 1)
     hooks.remove_hook_from_module(layer)
     close(layer(x), eager(x))
@@ -66,8 +70,13 @@ def test_weights_offloaded_by_accelerate_are_gathered_on_every_call():
 
 def test_save_pretrained_round_trip(tmp_path):
     transformers = pytest.importorskip("transformers")
-    config = transformers.BertConfig(vocab_size=20, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16)
-    model, ids = aotmod.compile_layers(transformers.BertModel(config).eval(), backend="aten", strict=True), torch.ones(1, 4).long()
+    config = transformers.BertConfig(
+        vocab_size=20, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16
+    )
+    model, ids = (
+        aotmod.compile_layers(transformers.BertModel(config).eval(), backend="aten", strict=True),
+        torch.ones(1, 4).long(),
+    )
     model.save_pretrained(tmp_path)
     close(model(ids)[0], transformers.BertModel.from_pretrained(tmp_path)(ids)[0])
     assert counts() == (1, 1)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import close, compile, counts, lenient, same_training
-from recurrent import GatedRNN
 from torch import nn
 
 import aotmod
+from helpers import close, compile, counts, lenient, same_training
+from recurrent import GatedRNN
 
 
 def reference(step, carry, xs, dim=0, reverse=False):

@@ -7,20 +7,29 @@ import random
 import numpy as np
 import pytest
 import torch
-import workloads
 
 import aotmod
+import workloads
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-FILES = {name: importlib.import_module(f"scenarios.{name}") for name in "autograd dropin effects identity inputs mission state".split()}
+FILES = {
+    name: importlib.import_module(f"scenarios.{name}")
+    for name in "autograd dropin effects identity inputs mission state".split()
+}
 # test_differences.py shows how each of these differs.
-DIFFERENT = {"gradient_of_one_output_by_another", "independent_outputs_backward_separately", "index_error_after_buffer_update"}
+DIFFERENT = {
+    "gradient_of_one_output_by_another",
+    "independent_outputs_backward_separately",
+    "index_error_after_buffer_update",
+}
 SCENARIOS = [
     f"{file}.{name}"
     for file, module in FILES.items()
     for name, function in inspect.getmembers(module, inspect.isfunction)
-    if not name.startswith("_") and list(inspect.signature(function).parameters) == ["compile"] and name not in DIFFERENT
+    if not name.startswith("_")
+    and list(inspect.signature(function).parameters) == ["compile"]
+    and name not in DIFFERENT
 ]
 ON_INDUCTOR = """autograd.saved_tensor_edited_before_backward autograd.unused_output_has_infinite_slope
     effects.batchnorm_statistics effects.equal_outputs_are_independent effects.successive_outputs_are_independent

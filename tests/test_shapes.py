@@ -3,14 +3,14 @@ import random
 
 import pytest
 import torch
-from helpers import close, compile, counts, lenient, same_training
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import Block
 from torch import nn
 
 import aotmod
 from aotmod.dispatch import MAX_VARIANTS
+from helpers import close, compile, counts, lenient, same_training
+from layers import Block
 
 
 @pytest.mark.parametrize("dynamic, backend, builds", [(None, "aten", 2), (True, "aten", 1), (True, "inductor", 1)])

@@ -9,11 +9,11 @@ import traceback
 
 import pytest
 import torch
-from helpers import TESTS, compile, counts, lenient
-from layers import Block, Scale
 from torch import nn
 
 import aotmod
+from helpers import TESTS, compile, counts, lenient
+from layers import Block, Scale
 
 
 class Router(nn.Module):
@@ -30,7 +30,10 @@ def test_explain_shows_sharing_variants_and_fallbacks():
     with pytest.warns(aotmod.EagerFallbackWarning):
         model(torch.randn(1, 3, 16)), model(torch.randn(1, 3, 16))
     report = aotmod.explain(model)
-    assert [(v.layers, v.build, v.changes) for v in report.variants] == [(["0", "1"], 1, []), (["2"], 2, ["self.norm2.eps: 1e-06 -> 0.125"])]
+    assert [(v.layers, v.build, v.changes) for v in report.variants] == [
+        (["0", "1"], 1, []),
+        (["2"], 2, ["self.norm2.eps: 1e-06 -> 0.125"]),
+    ]
     line = Router.forward.__code__.co_firstlineno + 1
     for words in ("norm2.eps: 1e-06 -> 0.125", f"test_tools.py:{line} branches", "torch.where", "2 calls in 3"):
         assert words in str(report)
@@ -50,8 +53,14 @@ def test_verify_agrees_and_touches_nothing():
     x = torch.randn(5, 4, requires_grad=True) * 1
     state = torch.get_rng_state()
     report = aotmod.verify(compile(layer), x)
-    assert report and "agrees" in str(report) and {c.kind for c in report.comparisons} == {"output", "gradient", "side effect"}
-    assert layer[1].num_batches_tracked == 0 and layer[0].weight.grad is None and torch.equal(state, torch.get_rng_state())
+    assert (
+        report
+        and "agrees" in str(report)
+        and {c.kind for c in report.comparisons} == {"output", "gradient", "side effect"}
+    )
+    assert (
+        layer[1].num_batches_tracked == 0 and layer[0].weight.grad is None and torch.equal(state, torch.get_rng_state())
+    )
     assert counts() == (1, 1) and aotmod.verify(Scale(), torch.randn(8))
 
 
@@ -62,7 +71,9 @@ def test_verify_catches_a_wrong_backend(wrong_graph, kind):
     def backend(graph_module, _):
         factor = 1.01 if len(graphs) == wrong_graph else 1
         graphs.append(graph_module)
-        return lambda *inputs: [out if i or out is None else out * factor for i, out in enumerate(graph_module(*inputs))]
+        return lambda *inputs: [
+            out if i or out is None else out * factor for i, out in enumerate(graph_module(*inputs))
+        ]
 
     report = aotmod.verify(compile(Scale(), backend=backend), torch.randn(8, requires_grad=True))
     assert not report and report.worst.kind == kind and f"worst {kind}: " in str(report)
@@ -94,7 +105,9 @@ def scale_factory():
 
 def bench(*arguments):
     environment = {**os.environ, "PYTHONPATH": f"{TESTS}:{TESTS.parent / 'benchmarks'}:{TESTS.parent}"}
-    return subprocess.run([sys.executable, "-m", "aotmod", "bench", *arguments], capture_output=True, text=True, env=environment)
+    return subprocess.run(
+        [sys.executable, "-m", "aotmod", "bench", *arguments], capture_output=True, text=True, env=environment
+    )
 
 
 def test_bench_reports_every_contestant_as_json():

@@ -46,9 +46,14 @@ class Aliases:
             else:
                 lead = max(members, key=lambda i: (tensors[i].requires_grad, torch_api.base_of(tensors[i]) is None))
                 whole = len(members) > 1 and torch_api.base_of(tensors[lead]) is not None
-                recipe, base = self._output(lead, "base" if whole else "itself"), self._take(tensors[lead], "base" if whole else "itself")
+                recipe, base = (
+                    self._output(lead, "base" if whole else "itself"),
+                    self._take(tensors[lead], "base" if whole else "itself"),
+                )
             for index in members:
-                self.recipes[index] = recipe if tensors[index] is base else self._view(index, tensors[index], recipe, base)
+                self.recipes[index] = (
+                    recipe if tensors[index] is base else self._view(index, tensors[index], recipe, base)
+                )
 
     def _output(self, index: int, how: str) -> list[Any]:
         self.outputs.append((index, how))
@@ -64,7 +69,9 @@ class Aliases:
     def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
         if has_user_backward(autograd_nodes([view], stop=base.grad_fn)):
             return self._output(index, "copy")  # a custom Function handed back its input
-        tracked = torch_api.base_of(view) is base and (view.grad_fn or not (base.requires_grad and torch.is_grad_enabled()))
+        tracked = torch_api.base_of(view) is base and (
+            view.grad_fn or not (base.requires_grad and torch.is_grad_enabled())
+        )
         repeats = any(type(stride) is int and stride == 0 for stride in base.stride())
         if view.dtype != base.dtype or view.is_conj() or (view.grad_fn and (repeats or not tracked)):
             self.observer.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")

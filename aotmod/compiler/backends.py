@@ -24,10 +24,17 @@ def make_build(computation: Computation, backend: Any, name: str, machine: dict[
     keys = {key: f"{key}-{digest(name, machine)[:8]}" for key in computation.steps}  # kernels differ by backend
     steps = {keys[key]: graph for key, graph in computation.steps.items()}
     scan.STEP_GRAPHS.update(steps)
-    nodes = [[n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0].startswith("aotmod.loop") else n for n in computation.graph.nodes]
+    nodes = [
+        [n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0].startswith("aotmod.loop") else n
+        for n in computation.graph.nodes
+    ]
     graph = dataclasses.replace(computation.graph, nodes=nodes)
     with _neutral_state(), torch_api.inductor_settings() if backend == "inductor" else contextlib.nullcontext():
-        programs = _partition(graph, computation, backend == "inductor") if computation.differentiable else {"forward": Program(graph)}
+        programs = (
+            _partition(graph, computation, backend == "inductor")
+            if computation.differentiable
+            else {"forward": Program(graph)}
+        )
         programs |= {key: Program(step) for key, step in steps.items()}
         build = Build(computation, name, machine, programs)
         if backend == "inductor":
@@ -40,7 +47,7 @@ def make_build(computation: Computation, backend: Any, name: str, machine: dict[
 
 @contextlib.contextmanager
 def _neutral_state() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad(), torch_api.no_autocast(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.no_grad(), torch_api.no_autocast():
         with torch_api.without_function_modes():
             yield
 
@@ -116,10 +123,14 @@ def _partition(graph: Graph, computation: Computation, for_inductor: bool) -> di
     _separate_outputs(forward, count)
     results = forward.graph.output_node().args[0]
     given = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    saved = {name: node for name, node in zip(saved_names, results[count:]) if isinstance(node.meta["val"], torch.Tensor)}
+    saved = {
+        name: node for name, node in zip(saved_names, results[count:]) if isinstance(node.meta["val"], torch.Tensor)
+    }
     inputs = forward.graph.find_nodes(op="placeholder")[len(hints) :]
-    forward_graph = portable.to_portable(forward, hints, inputs, [*results[:count], *saved.values()])
-    backward_inputs = [given[name] for name in saved] + [given.get(node.name, node) for node in placeholders[first_gradient:]]
+    forward_graph, _ = portable.to_portable(forward, hints, inputs, [*results[:count], *saved.values()])
+    backward_inputs = [given[name] for name in saved] + [
+        given.get(node.name, node) for node in placeholders[first_gradient:]
+    ]
     gradients = backward.graph.output_node().args[0][len(hints) :]
-    backward_graph = portable.to_portable(backward, hints, backward_inputs, gradients)
+    backward_graph, _ = portable.to_portable(backward, hints, backward_inputs, gradients)
     return {"forward": Program(forward_graph, retraced.guards()), "backward": Program(backward_graph)}

@@ -17,6 +17,7 @@ from ..plan.constants import MISSING
 from . import torch_api
 from .containers import StandIn
 from .failure import MOVE_OUT
+from .namespaces import is_namespace
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -29,7 +30,10 @@ class Builtins:
         self._installed: list[tuple[dict[str, Any], str]] = []
         self._patched: list[tuple[type, str, Any]] = []
         overrides = {isinstance: self._isinstance, len: self._len, id: self._id, print: self._print}
-        overrides |= {getattr: functools.partial(self._attribute, getattr), hasattr: functools.partial(self._attribute, hasattr)}
+        overrides |= {
+            getattr: functools.partial(self._attribute, getattr),
+            hasattr: functools.partial(self._attribute, hasattr),
+        }
         self._overrides = {real.__name__: self._when_watching(real, fake) for real, fake in overrides.items()}
         self._overrides["type"] = _type_override(self._when_watching(type, self._type))
 
@@ -48,7 +52,9 @@ class Builtins:
                 as_plain = functools.partial(_as_plain, plain, name)
                 self._patch(cls, name, self._when_watching(getattr(cls, name), as_plain))
         for cls in torch_api.TRACED_TENSORS:
-            self._patch(cls, "__getattr__", self._when_watching(object.__getattribute__, self.observer.tensors.attribute))
+            self._patch(
+                cls, "__getattr__", self._when_watching(object.__getattribute__, self.observer.tensors.attribute)
+            )
 
     def _patch(self, cls: type, name: str, method: Any) -> None:
         self._patched.append((cls, name, vars(cls).get(name, MISSING)))
@@ -95,9 +101,14 @@ class Builtins:
 
     def _attribute(self, real: Callable[..., Any], value: Any, name: str, *default: Any) -> Any:
         observer = self.observer
-        if observer.is_namespace(value) and (read := observer.locate(value, or_fail=False)) is not None:
+        if isinstance(value, StandIn) and not hasattr(value.real, name):
+            value = value.real
+        elif is_namespace(value) and id(value) in observer.reads.first or isinstance(value, (type, types.ModuleType)):
             with observer.quiet():
-                observer.see(observer.attribute(read, name), raw=True)
+                if (read := observer.locate(value, or_fail=False)) is not None and type(
+                    value
+                ) is not types.SimpleNamespace:
+                    observer.see(observer.namespaces.attribute(read, name), raw=True)
         return real(value, name, *default)
 
 

@@ -16,6 +16,7 @@ class Captured(NamedTuple):
     computation: Computation
     inputs: list[int]  # which of the function's inputs it takes, in its own order
     symbols: list[Any]
+    numbers: dict[str, int]  # of the values, by the name of their FX node
 
 
 def is_random(target: Any) -> bool:
@@ -50,7 +51,9 @@ def capture(
     order = [primals.index(node) for node in kept]
     outputs = results[:output_count] + [gradients[index] for index in order if tangents]
     used_symbols = portable.free_symbols([*kept, *tangents, *live], list(symbols.hints))
-    graph = portable.to_portable(module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs)
+    graph, numbers = portable.to_portable(
+        module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
+    )
 
     updates = [node for node in live if node.target is torch.ops.aten.copy_.default]
     if tangents and any(map(torch_api.in_backward, updates)):
@@ -58,4 +61,6 @@ def capture(
     if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
         raise NotImplementedError("a gradient is sparse")
     mutated = sorted({kept.index(node.args[0]) for node in updates})
-    return Captured(Computation(graph, differentiable, mutated, random=any(map(_draws_numbers, live))), order, used_symbols)
+    return Captured(
+        Computation(graph, differentiable, mutated, random=any(map(_draws_numbers, live))), order, used_symbols, numbers
+    )

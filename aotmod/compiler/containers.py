@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, KeysView, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +24,7 @@ class StandIn:
         self.observer, self.read, self.real = observer, read, observer.reads.values[read]
         super().__init__(self.real)  # type: ignore[call-arg]
         self._known: set[Any] = set()  # entries that have been read or overwritten
-        self._whole = False
+        self._whole = self._changed = False
         self._keys: dict[Any, Any] = {}  # by form: a key of each form that has been used
         self._sets: dict[Any, list[Any]] = {}
 
@@ -59,9 +59,11 @@ class StandIn:
 
     def _log(self, action: str, *values: Any) -> None:
         self._sets.clear()
+        self._changed = True
         self.observer.write(action, self.read, *values)
 
     def _log_set(self, key: Any, plain_key: Any, value: Any) -> None:
+        self._changed = True
         if plain_key in self._sets:  # only the last value needs to be computed
             self._sets[plain_key][-1] = value
             self.observer.write_count += 1
@@ -81,6 +83,11 @@ def _reading_all(name: str) -> Callable[..., Any]:
         return getattr(self.plain(), name)(*others)
 
     return method
+
+
+class _Keys(KeysView[Any]):
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self))
 
 
 class DictStandIn(StandIn, dict):  # type: ignore[type-arg]
@@ -130,13 +137,13 @@ class DictStandIn(StandIn, dict):  # type: ignore[type-arg]
         return self._see("field", "default_factory")
 
     def length(self) -> Any:
-        if self._sets or self._whole:
+        if self._changed or self._whole:
             self._read_all()
             return dict.__len__(self)
         return self._see("len")
 
     def __bool__(self) -> bool:
-        return bool(self._sets) or bool(self.length() != 0)
+        return bool(self._sets) or bool(self.length() != 0)  # what has just been set is there
 
     def __getitem__(self, key: Any) -> Any:
         value = self.find(key)
@@ -169,14 +176,21 @@ class DictStandIn(StandIn, dict):  # type: ignore[type-arg]
         self._known.add(plain_key)
         dict.__delitem__(self, plain_key)
         self._log("delitem", key)
-        self._sets[MISSING] = []  # the real length no longer holds
 
     def __iter__(self) -> Iterator[Any]:
         self._read_all()
         return dict.__iter__(self)
 
     def keys(self) -> Any:
-        return collections.abc.KeysView(self)
+        return _Keys(self)
+
+    def values(self) -> Any:
+        self._read_all()
+        return dict.values(self)
+
+    def items(self) -> Any:
+        self._read_all()
+        return dict.items(self)
 
     def clear(self) -> None:
         self._whole = True
@@ -303,8 +317,37 @@ class ListStandIn(StandIn, list):  # type: ignore[type-arg]
     __imul__ = remove = lambda self, _: self.sort()  # type: ignore[assignment]
 
 
+class SetStandIn:
+    """Answers ``in`` only. Any other use starts the trace again, with the real set."""
+
+    def __init__(self, observer: Observer, read: int) -> None:
+        self._observer, self._read = observer, read
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return set
+
+    def __contains__(self, item: Any) -> bool:
+        return self._observer.see_step(self._read, "member", item) if is_constant(item) else self._give_up()
+
+    def _give_up(self, *_: Any) -> Any:
+        with self._observer.quiet():
+            self._observer.forbid_stand_in(self._observer.reads.values[self._read])
+
+    __getattr__ = _give_up
+
+
+for _name in vars(set).keys() - {
+    "__new__",
+    "__init__",
+    "__doc__",
+    "__getattribute__",
+    "__contains__",
+    "__class_getitem__",
+}:
+    setattr(SetStandIn, _name, SetStandIn._give_up)
 _COMPARE = "__eq__ __ne__ __repr__ __reversed__ copy"
-for _name in f"{_COMPARE} __or__ __ror__ items values".split():
+for _name in f"{_COMPARE} __or__ __ror__".split():
     setattr(DictStandIn, _name, _reading_all(_name))
 for _name in f"{_COMPARE} __lt__ __le__ __gt__ __ge__ __add__ __mul__ __rmul__ __contains__ count index".split():
     setattr(ListStandIn, _name, _reading_all(_name))
@@ -313,5 +356,6 @@ for _name in ("__delitem__", "insert", "pop", "reverse"):
 
 STAND_INS: dict[type, type] = {
     list: ListStandIn,
+    set: SetStandIn,
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), DictStandIn),
 }

@@ -26,7 +26,9 @@ MAX_RANK = 8  # kMaxRank in cpp/api.h
 STACK_BYTES = 1 << 16
 
 # By c10::ScalarType.
-_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16".split()
+_DTYPES = (
+    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16".split()
+)
 _OPERATORS = {ast.Add: "({} + {})", ast.Sub: "({} - {})", ast.Mult: "({} * {})", ast.FloorDiv: "floor_div({}, {})", ast.Mod: "floor_mod({}, {})"}  # fmt: skip
 _MATMULS = {f"extern_kernels.{name}": name.endswith(("addmm", "baddbmm")) for name in ("mm", "bmm", "addmm", "baddbmm")}
 _ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"
@@ -55,7 +57,10 @@ class _Statement:
 
 class Driver:
     def __init__(self, source: str, graph: Graph, constants: dict[str, torch.Tensor]) -> None:
-        if any(spec.device != "cpu" or len(spec.size) > MAX_RANK for spec in graph.inputs) or "_cuda" in source.partition("def call")[2].partition("def get_args")[0]:
+        if (
+            any(spec.device != "cpu" or len(spec.size) > MAX_RANK for spec in graph.inputs)
+            or "_cuda" in source.partition("def call")[2].partition("def get_args")[0]
+        ):
             raise NotNative("it is not all on the CPU")
         self._kernels, self._inputs, body = wrapper.parse(source)
         self._integers = set(self._inputs[: len(graph.hints)])
@@ -71,7 +76,8 @@ class Driver:
 
     def cpp(self, header: str) -> str:
         kernels = (
-            f"namespace {name} {{\n{wrapper.as_private_function(kernel.code)}\n}}" for name, kernel in self._kernels.items()
+            f"namespace {name} {{\n{wrapper.as_private_function(kernel.code)}\n}}"
+            for name, kernel in self._kernels.items()
         )
         return "\n".join([header, *kernels, *self._runs])
 
@@ -85,7 +91,9 @@ class Driver:
         results = []
         for index, value in enumerate(last.value.elts):
             results.append(ast.unparse(value) if isinstance(value, (ast.Name, ast.Constant)) else f"result{index}")
-            statements += ast.parse(f"result{index} = {ast.unparse(value)}").body if results[-1] == f"result{index}" else []
+            statements += (
+                ast.parse(f"result{index} = {ast.unparse(value)}").body if results[-1] == f"result{index}" else []
+            )
         return statements, results
 
     def _translate(self, index: int) -> _Statement:
@@ -115,7 +123,9 @@ class Driver:
         """Learn the type of what a Python statement defines, where its text tells."""
         for name in names_in(node, ast.Store):
             sources = [n for n in names_in(node.value) if n in self._dtypes or n in self._given or n.startswith("buf")]
-            if set(sources) <= self._integers and not called(node.value).startswith(("aten", "torch.ops", "empty", "extern")):
+            if set(sources) <= self._integers and not called(node.value).startswith(
+                ("aten", "torch.ops", "empty", "extern")
+            ):
                 self._integers.add(name)
             elif isinstance(node.value, ast.Name) and node.value.id in self._dtypes:
                 self._dtypes[name] = self._dtypes[node.value.id]
@@ -196,10 +206,19 @@ class Driver:
     def _attention(self, statement: _Statement, index: int, name: str, call: Any) -> None:
         """Its results are picked from a tuple by the next statements, which also say how they are laid out."""
         backward = called(call) == _ATTENTION_BACKWARD
-        order = ["grad_out"] * backward + ["query", "key", "value"] + ["out", "logsumexp"] * backward + ["dropout_p", "is_causal"]
+        order = (
+            ["grad_out"] * backward
+            + ["query", "key", "value"]
+            + ["out", "logsumexp"] * backward
+            + ["dropout_p", "is_causal"]
+        )
         given = dict(zip(order, call.args)) | {keyword.arg: keyword.value for keyword in call.keywords}
-        views = {key: self._view(node) for key, node in given.items() if not isinstance(node, (ast.Constant, ast.UnaryOp))}
-        if any(self._dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(_number(given.get("dropout_p"), 0)):
+        views = {
+            key: self._view(node) for key, node in given.items() if not isinstance(node, (ast.Constant, ast.UnaryOp))
+        }
+        if any(self._dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(
+            _number(given.get("dropout_p"), 0)
+        ):
             raise NotNative("only float32 attention is native")
         picks: dict[str, int] = {}
         layouts, absorbed = {}, set()
@@ -233,9 +252,13 @@ class Driver:
     def _assemble(self, statements: list[_Statement]) -> None:
         statements = [statement for statement in statements if statement.lines != []]
         known = self._given | {name for statement in statements for name in statement.defines}
-        last_use = {name: index for index, statement in enumerate(statements) for name in statement.reads if name in known}
+        last_use = {
+            name: index for index, statement in enumerate(statements) for name in statement.reads if name in known
+        }
         last_use |= dict.fromkeys(self._results, len(statements))
-        if all(statement.lines is not None for statement in statements) and last_use.keys() & self._given <= set(self._inputs):
+        if all(statement.lines is not None for statement in statements) and last_use.keys() & self._given <= set(
+            self._inputs
+        ):
             self._add_run(statements, self._inputs, self._results, self._inputs)
             self._python = ["call = run0"]
             return
@@ -246,12 +269,20 @@ class Driver:
                 defined = [name for statement in run for name in statement.defines]
                 inputs = list(dict.fromkeys(n for s in run for n in s.reads if n in known and n not in defined))
                 outputs = [name for name in defined if last_use.get(name, 0) > end]
-                done = [name for name in inputs if last_use[name] <= end and (name in self._inputs or name not in self._given)]
+                done = [
+                    name
+                    for name in inputs
+                    if last_use[name] <= end and (name in self._inputs or name not in self._given)
+                ]
                 release = [f"del {', '.join(done)}"] if done else []
                 if is_python:
                     lines += [*ast.unparse(run[0].node).splitlines(), *release]
                 else:  # the list alone owns what is done with, so that the run can free it early
-                    lines += [f"args = [{', '.join(inputs)}]", *release, f"{as_tuple(outputs)} = run{len(self._runs)}(args)"]
+                    lines += [
+                        f"args = [{', '.join(inputs)}]",
+                        *release,
+                        f"{as_tuple(outputs)} = run{len(self._runs)}(args)",
+                    ]
                     self._add_run(run, inputs, outputs, done)
         self._python = ["def call(args):", *(f"    {line}" for line in lines), f"    return {as_tuple(self._results)}"]
 
@@ -266,7 +297,10 @@ class Driver:
             last_use |= {roots[name]: index for name in (*statement.reads, *statement.defines) if name in roots}
         escaping = {roots[name] for name in outputs if name in roots}
         used = [(i, name) for i, name in enumerate(inputs) if name in last_use or name in escaping]
-        lines = [f"int64_t {n} = call.integer({i});" if n in self._integers else f"View {n} = call.input({i});" for i, n in used]
+        lines = [
+            f"int64_t {n} = call.integer({i});" if n in self._integers else f"View {n} = call.input({i});"
+            for i, n in used
+        ]
         cleanup = {name: f"call.drop({i});" for i, name in used if name in droppable and name not in self._integers}
         room = STACK_BYTES
         for index, statement in enumerate(run):
@@ -280,7 +314,10 @@ class Driver:
                     lines.append(f"View {name} = call.tensor({layout}, {itemsize}, {_DTYPES.index(buffer.dtype[6:])});")
                 elif buffer.bytes and buffer.bytes <= room // 2:
                     room -= buffer.bytes
-                    lines += [f"alignas(64) char {name}_memory[{buffer.bytes}];", f"View {name} = view({name}_memory, {itemsize}, -1, {layout});"]
+                    lines += [
+                        f"alignas(64) char {name}_memory[{buffer.bytes}];",
+                        f"View {name} = view({name}_memory, {itemsize}, -1, {layout});",
+                    ]
                 else:
                     lines.append(f"View {name} = call.scratch({layout}, {itemsize});")
                     cleanup[name] = f"call.release({name});"
@@ -288,7 +325,11 @@ class Driver:
         for name in outputs:
             if name not in roots and name != "None":
                 raise NotNative(f"it returns {name}")
-            lines.append("call.output_none();" if name == "None" else f"call.output{'_integer' * (name in self._integers)}({name});")
+            lines.append(
+                "call.output_none();"
+                if name == "None"
+                else f"call.output{'_integer' * (name in self._integers)}({name});"
+            )
         body = "\n  ".join(["using namespace aotmod;", *lines])
         self._runs.append(f'extern "C" void run{len(self._runs)}(aotmod::Call& call) {{\n  {body}\n}}')
 
@@ -297,7 +338,11 @@ class Driver:
         tree = ast.parse(self.python())
         defined = {*names_in(tree, ast.Store), *constants, *wrapper_namespace(), *vars(builtins), "args", "load_run"}
         allowed = {f"extern_kernels.{name}" for name in EXTERN_KERNELS}
-        externs = {called(node) for node in ast.walk(tree) if called(node).startswith(("extern_kernels.", "torch.ops.inductor"))}
+        externs = {
+            called(node)
+            for node in ast.walk(tree)
+            if called(node).startswith(("extern_kernels.", "torch.ops.inductor"))
+        }
         if unknown := (set(names_in(tree)) - defined) | (externs - allowed):
             raise NotNative(f"it needs {', '.join(sorted(unknown))}")
 

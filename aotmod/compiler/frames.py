@@ -1,8 +1,8 @@
-"""Follows the running code line by line, to record the globals, closures and class attributes that it uses."""
+"""Follows the running code, call by call and line by line."""
 
 from __future__ import annotations
 
-import builtins
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..plan.constants import MISSING, is_constant
+from ..plan.constants import is_constant
 from ..plan.paths import FN
 from ..runtime import torch_api as runtime_api
-from ..runtime.describe import definition, qualified_name
+from ..runtime.describe import definition
 from . import torch_api, trust
-from .bytecode import Use, analyse
+from .bytecode import analyse
 from .failure import MOVE_OUT
 from .functions import Functions
+from .variables import Variables
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -31,6 +32,8 @@ class Frames:
     def __init__(self, observer: Observer) -> None:
         self.observer, self.reads = observer, observer.reads
         self.functions = Functions(observer)
+        self.variables = Variables(observer, self.functions)
+        self.may_mutate = False  # some line that ran could change a container
         self.memoised: set[types.CodeType] = set()  # the code behind each lru_cache that has been seen
         self.checkpoints = 0  # how many calls of torch.utils.checkpoint are under way
         self.checkpointed = False
@@ -44,12 +47,6 @@ class Frames:
     def loop_place(self) -> list[Any] | None:
         return list(self.place) if self._loops else None
 
-    def current_code(self) -> types.CodeType | None:
-        frame: Any = sys._getframe()
-        while frame and frame.f_trace != self._on_line:
-            frame = frame.f_back
-        return frame and frame.f_code
-
     def on_call(self, frame: types.FrameType, event: str, _: Any) -> Tracer | None:
         observer, code = self.observer, frame.f_code
         if observer.muted:
@@ -57,20 +54,27 @@ class Frames:
         module = frame.f_globals.get("__name__")
         if code.co_name in _UNWATCHED or str(module).startswith(torch_api.TRACING_MODULES):
             observer.muted += 1
-            return self._until_return(frame, lambda: setattr(observer, "muted", observer.muted - 1))
+            return self._until_return(frame, lambda _: setattr(observer, "muted", observer.muted - 1))
         with observer.quiet():
             if trust.is_trusted(module):
                 return self._enter_trusted(frame, str(module))
             self.functions.enter(frame)
+            observer.namespaces.enter(code)
+            if "__getattribute__" in code.co_names:
+                observer.attributes.peek(
+                    {text for text in (*code.co_consts, *frame.f_locals.values()) if type(text) is str}
+                )
             observer.builtins.install(frame)
-            self.bypasses_hooks |= code.co_name != "__setattr__" and not {"__setattr__", "__set__"}.isdisjoint(code.co_names)
+            self.bypasses_hooks |= code.co_name != "__setattr__" and not {"__setattr__", "__set__"}.isdisjoint(
+                code.co_names
+            )
         return self._on_line
 
     @staticmethod
-    def _until_return(frame: types.FrameType, finish: Callable[[], None]) -> Tracer:
-        def tracer(frame: types.FrameType, event: str, _: Any) -> Tracer:
+    def _until_return(frame: types.FrameType, finish: Callable[[Any], None]) -> Tracer:
+        def tracer(frame: types.FrameType, event: str, result: Any) -> Tracer:
             if event == "return":
-                finish()
+                finish(result)
             return tracer
 
         frame.f_trace_lines = False
@@ -78,9 +82,10 @@ class Frames:
 
     def _enter_trusted(self, frame: types.FrameType, module: str) -> Tracer | None:
         observer, name = self.observer, frame.f_code.co_name
-        if module in (torch_api.PYTREE_MODULE, "copy"):
+        if module in (torch_api.PYTREE_MODULE, "copy", "dataclasses"):
             observer.builtins.install(frame)
         elif module == "torch.nn.modules.module" and name == "_call_impl":
+            observer.see_class_attribute(observer.real_type(frame.f_locals["self"]), "__call__")
             hooks = self.reads.take(observer.locate(sys.modules[module]), "vars")
             for kind in runtime_api.GLOBAL_HOOK_NAMES:
                 read = self.reads.take(hooks, "item", kind)
@@ -94,6 +99,7 @@ class Frames:
             variables["args"] = observer.tensors.convert(variables["args"])
             for method in ("forward", "setup_context", "backward"):
                 observer.see_class_attribute(variables["cls"], method)
+            return self._until_return(frame, functools.partial(observer.regions.add, variables["args"]))
         elif module == "torch.utils.checkpoint" and name == "checkpoint":
             return self._enter_checkpoint(frame)
         elif name in trust.IMPURE_IN_TORCH and module.startswith("torch") and not self.checkpoints:
@@ -103,11 +109,14 @@ class Frames:
     def _enter_checkpoint(self, frame: types.FrameType) -> Tracer:
         """Either kind is traced as a plain call whose nodes the partitioner is asked to recompute."""
         variables = frame.f_locals
-        if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in self.observer.tensors.convert(variables["args"])):
+        if any(
+            isinstance(arg, torch.Tensor) and arg.requires_grad
+            for arg in self.observer.tensors.convert(variables["args"])
+        ):
             variables["use_reentrant"] = False
         self.checkpoints += 1
         self.checkpointed = True
-        return self._until_return(frame, lambda: setattr(self, "checkpoints", self.checkpoints - 1))
+        return self._until_return(frame, lambda _: setattr(self, "checkpoints", self.checkpoints - 1))
 
     def _on_line(self, frame: types.FrameType, event: str, result: Any) -> Tracer:
         observer, code = self.observer, frame.f_code
@@ -117,67 +126,21 @@ class Frames:
             observer.shapes.place_guards(self.loop_place)
             if event == "line":
                 self._note_place(frame)
+                self.may_mutate |= frame.f_lineno in analyse(code).mutating
                 for use in analyse(code).uses.get(frame.f_lineno, ()):
-                    self._use(frame, use)
+                    self.variables.use(frame, use)
             elif event == "return":
                 if code in self.memoised and not is_constant(result) and observer.tensors.holds_traced(result):
                     observer.refuse("keeps a tensor in an lru_cache", "Keep it in a buffer, or compute it each time.")
-                caller = frame.f_back
-                if caller and caller.f_trace == self._on_line:
-                    self._note_place(caller)
-                    if observer.is_namespace(result) and id(result) in self.reads.first:
-                        observer.see_attributes(self.reads.first[id(result)], caller.f_code)
+                if frame.f_back and frame.f_back.f_trace == self._on_line:
+                    self._note_place(frame.f_back)
         return self._on_line
 
     def _note_place(self, frame: types.FrameType) -> None:
         """Messages name the user's line. A built-in layer compiled by itself has only torch's lines."""
-        users = trust.is_users(frame.f_globals.get("__name__")) and not frame.f_code.co_filename.startswith(trust.STDLIB)
-        if (users or not self.in_user_code) and not frame.f_code.co_filename.startswith("<frozen"):
-            self.place, self.in_user_code = (frame.f_code.co_filename, frame.f_lineno), users
-            self._loops, self.native = frame.f_lineno in analyse(frame.f_code).loops, ""
+        code = frame.f_code
+        users = trust.is_users(frame.f_globals.get("__name__"))
+        if (users or not self.in_user_code) and not trust.is_standard_or_generated(code):
+            self.place, self.in_user_code = (code.co_filename, frame.f_lineno), users
+            self._loops, self.native = frame.f_lineno in analyse(code).loops, ""
             self.last_loop = self.place if self._loops and users else self.last_loop
-
-    def _use(self, frame: types.FrameType, use: Use) -> None:
-        observer, code = self.observer, frame.f_code
-        if use.scope == "global":
-            found = [self.reads.take(scope, "item", use.name) for scope in self.functions.global_reads(code)]
-        else:
-            found = self.functions.cell_reads(code, use.name) if use.scope == "free" else []
-        if found and use.rebinds:
-            observer.refuse(f"assigns to the outer variable {use.name}", "Keep it on the module, where writes are replayed.")
-        if not found and not use.rebinds:
-            value = frame.f_locals.get(use.name)
-            if isinstance(value, (type, types.ModuleType)) and not observer.builtins.is_replacement(value):
-                found = [read for read in [observer.locate(value, or_fail=False)] if read is not None]
-        for read in found:
-            if observer.builtins.is_replacement(self.reads.values[read]):
-                self.reads.values[read] = MISSING
-            if self.reads.values[read] is MISSING and use.scope == "global":
-                self._use_builtin(frame, use.name)
-            self._follow(frame, read, use)
-
-    def _use_builtin(self, frame: types.FrameType, name: str) -> None:
-        value = getattr(builtins, name, None)
-        if name != "print" and trust.is_impure(value, qualified_name(value)):
-            self.observer.refuse(f"calls {name}", MOVE_OUT)
-        owner = frame.f_locals.get(frame.f_code.co_varnames[0]) if name == "super" and frame.f_code.co_argcount else None
-        for base in type(owner).__mro__[1:] if id(owner) in self.reads.first else ():
-            for attribute in analyse(frame.f_code).attributes & vars(base).keys():
-                if trust.is_users(base.__module__) and not hasattr(vars(base)[attribute], "__get__"):
-                    self.observer.see_class_attribute(base, attribute)
-
-    def _follow(self, frame: types.FrameType, read: int, use: Use) -> None:
-        """Guard ``torch.nn.functional.relu`` or ``CONFIG["scale"]``, and not all else that they hold."""
-        observer, left = self.observer, list(use.attributes)
-        while left and observer.is_namespace(self.reads.values[read]):
-            read = observer.attribute(read, left.pop(0))
-        value = self.reads.values[read]
-        if use.assigns and not left and observer.is_namespace(value):
-            observer.refuse(f"assigns to an attribute of {self.reads.label(read)}", "Keep it on the module, where writes are replayed.")
-        if use.key and type(value) is dict and left in ([], ["get"]):
-            key = use.key[1] if use.key[0] == "LOAD_CONST" else frame.f_locals.get(use.key[1], value)
-            if (item := observer.raw.item(read, key)) is not None:
-                read = item
-        observer.see(read, raw=True)
-        if observer.is_namespace(self.reads.values[read]) and (use.key or not isinstance(value, type)):
-            observer.see_attributes(read, frame.f_code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import types
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from .failure import MOVE_OUT
 
 if TYPE_CHECKING:
     from .observer import Observer
+
+LRU_CACHE = type(functools.lru_cache(id))
 
 
 def _wrapped_functions(value: Any, depth: int = 3) -> Iterator[types.FunctionType]:
@@ -56,14 +59,18 @@ class Functions:
 
     def global_reads(self, code: types.CodeType) -> list[int]:
         found = [self.reads.identify(self.reads.take(read, "field", "__globals__")) for read in self._seen[id(code)]]
-        return list(dict.fromkeys(found + (self.global_reads(self._makers[id(code)]) if id(code) in self._makers else [])))
+        return list(
+            dict.fromkeys(found + (self.global_reads(self._makers[id(code)]) if id(code) in self._makers else []))
+        )
 
     def cell_reads(self, code: types.CodeType, name: str) -> list[int]:
         """The reads of a free variable. There are none if it belongs to a call inside the trace."""
         if name not in code.co_freevars:
             return []
         take, index = self.reads.take, code.co_freevars.index(name)
-        found = [take(take(take(read, "field", "__closure__"), "index", index), "cell") for read in self._seen[id(code)]]
+        found = [
+            take(take(take(read, "field", "__closure__"), "index", index), "cell") for read in self._seen[id(code)]
+        ]
         return found + (self.cell_reads(self._makers[id(code)], name) if id(code) in self._makers else [])
 
     def _explains(self, frame: types.FrameType) -> bool:

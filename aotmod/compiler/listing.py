@@ -27,11 +27,15 @@ def lifted_graph(computation: Computation, paths: list[str], inputs: list[torch.
     taken = {node.name for node in module.graph.nodes}
     for index, (node, path) in enumerate(zip(placeholders, paths)):
         name = identifier(path)
-        node.name = node.target = name if name.isidentifier() and name not in taken and "_" in name else f"input_{index}"
+        node.name = node.target = (
+            name if name.isidentifier() and name not in taken and "_" in name else f"input_{index}"
+        )
         taken.add(node.name)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     module.recompile()
     module.input_paths, module.example_inputs = paths, tuple(inputs)
     legend = "".join(f"# {node.name}: {path}\n" for node, path in zip(placeholders, paths))
-    type(module).__str__ = type(module).__repr__ = lambda self: legend + self.code.strip()  # each has a class of its own
+    type(module).__str__ = type(module).__repr__ = lambda self: (
+        legend + self.code.strip()
+    )  # each has a class of its own
     return module

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..plan import paths
-from ..plan.constants import MISSING, encode, is_constant
+from ..plan.constants import encode, is_constant
 from ..plan.errors import Fallback
 from ..runtime import torch_api as runtime_api
 from ..runtime.describe import describe, is_value_like, qualified_name
@@ -24,12 +24,14 @@ from ..runtime.guard_source import KINDS
 from . import torch_api, trust
 from .attributes import Attributes, Namespace, Record
 from .builtin_overrides import Builtins
-from .bytecode import analyse
 from .containers import STAND_INS
 from .failure import MOVE_OUT, PASS_TENSORS, Choices, Restart, Unsupported
 from .frames import Frames
+from .functions import LRU_CACHE
+from .namespaces import Namespaces, is_namespace
 from .raw import CONTAINERS, Raw, random_state_methods
 from .reads import Reads
+from .regions import Regions
 from .shapes import History, Shapes
 from .tensors import Tensors
 
@@ -44,7 +46,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_LRU_CACHE = type(functools.lru_cache(id))
 
 
 class Observer:
@@ -54,7 +55,8 @@ class Observer:
         self.choices, self.reads = choices, Reads(*call)
         self.shapes = Shapes(self.reads, history, choices)
         self.attributes, self.frames, self.raw = Attributes(self), Frames(self), Raw(self)
-        self.tensors, self.builtins = Tensors(self), Builtins(self)
+        self.tensors, self.builtins, self.namespaces = Tensors(self), Builtins(self), Namespaces(self)
+        self.regions = Regions(self)
         self.muted = 1  # how many reasons there are not to watch just now
         self.in_backward = self.was_inference = False
         self.failure: BaseException | None = None  # kept here too, since a bare `except` could swallow it
@@ -121,13 +123,16 @@ class Observer:
         """Run ``forward`` once, and give its result to ``finish``."""
         self._stand_ins, self._origins, self._seen_raw, self.effects, self.scan_count = {}, {}, set(), [], 0
         self.attributes.begin_pass()
+        self.namespaces.begin_pass()
         self.tensors.begin_pass(fakes)
 
         def run() -> Any:
             try:
                 fn, owner = self.see(paths.FN, raw=True), self.see(paths.SELF)
                 args = [self.see_step(paths.ARGS, "index", i) for i in range(self.reads.constant(paths.ARGS, "len"))]
-                kwargs = {key: self.see_step(paths.KWARGS, "item", key) for key in self.reads.constant(paths.KWARGS, "keys")}
+                kwargs = {
+                    key: self.see_step(paths.KWARGS, "item", key) for key in self.reads.constant(paths.KWARGS, "keys")
+                }
                 result = self.watch(functools.partial(fn, *([] if owner is None else [owner]), *args, **kwargs))
             finally:
                 problem = self.raw.finish()
@@ -171,11 +176,6 @@ class Observer:
         cls = torch.Tensor if isinstance(value, torch_api.TRACED_TENSORS) else type(value)
         return vars(cls).get("__aotmod_base__") or torch_api.SYMBOLIC.get(cls, cls)
 
-    def is_namespace(self, value: Any) -> bool:
-        """Whether its attributes can only be followed in the code, since it takes no hooks."""
-        kind = type(value)
-        return issubclass(kind, (type, types.ModuleType, threading.local)) or kind in (types.SimpleNamespace, types.FunctionType)
-
     def locate(self, value: Any, or_fail: bool = True) -> Any:
         """The read of a class, module or function that ``forward`` came by in some unwatched way."""
         with self.quiet():
@@ -184,34 +184,8 @@ class Observer:
             if read is None and or_fail:
                 read = self.reads.by_reference(value)
             if read is not None:
-                self._see(read, raw=True)
+                self.see_exactly(read)
             return read
-
-    def attribute(self, read: int, name: str) -> int:
-        """The read of an attribute of a namespace."""
-        value = self.reads.values[read]
-        if type(value) is types.SimpleNamespace:
-            self.reads.guard(read, "kind", "SimpleNamespace")
-            self.forbid_stand_in(value)
-        else:
-            self._see(read, raw=True)
-        if isinstance(value, type):
-            stored = paths.lookup(value, name)
-            if stored is not MISSING and paths.lookup(type(value), name) is MISSING:
-                return self.reads.take(read, "lookup", name)
-        elif not isinstance(value, threading.local) and paths.lookup(type(value), name) is MISSING:
-            if name in vars(value):
-                return self.reads.take(self.reads.take(read, "vars"), "item", name)
-        return self.reads.take(read, "getattr", name)
-
-    def see_attributes(self, read: int, code: types.CodeType | None) -> None:
-        """A namespace has gone where the code cannot be followed: guard each attribute that the code names."""
-        value = self.reads.values[read]
-        if code and not (isinstance(value, type) and trust.is_trusted(value.__module__)):
-            for name in sorted(analyse(code).attributes):
-                is_local = isinstance(value, threading.local)
-                if is_local or (paths.lookup(value, name) is not MISSING if isinstance(value, type) else name in vars(value)):
-                    self._see(self.attribute(read, name), raw=True)
 
     def see_class_attribute(self, cls: type, name: str) -> None:
         if (read := self.locate(cls, or_fail=False)) is not None:
@@ -224,12 +198,16 @@ class Observer:
     def see(self, read: int, raw: bool = False) -> Any:
         """Guard a read, and return what ``forward`` should get for it. A raw read is one that it gets as it is."""
         with self.quiet():
-            value = self._see(read, raw)
-            if not raw and self.is_namespace(value) and type(value) is not types.FunctionType:
-                self.see_attributes(read, self.frames.current_code())
-            return value
+            return self._see(read, raw)
 
     def _see(self, read: int, raw: bool) -> Any:
+        value = self.see_exactly(read, raw)
+        if is_namespace(value) and value is self.reads.values[read]:
+            self.namespaces.escape(self.reads.first.get(id(value), read))
+        return value
+
+    def see_exactly(self, read: int, raw: bool = True) -> Any:
+        """Like ``see``, for a value that goes nowhere else: a namespace does not escape."""
         reads, value = self.reads, self.reads.values[read]
         kind = type(value)
         if self.in_backward and reads.list[read].guard == "":
@@ -271,7 +249,9 @@ class Observer:
         value, entry = self.reads.values[read], self.reads.list[read]
         is_global = self.reads.label(read).startswith("global ") and self.reads.list[entry.parent].arg == "__globals__"
         if type(value) in (bool, int, float) and not is_global and entry.step != "index" or type(value) in CONTAINERS:
-            self.refuse(f"reads {self.reads.label(read)} in a custom backward", "Pass it to forward and keep it on ctx.")
+            self.refuse(
+                f"reads {self.reads.label(read)} in a custom backward", "Pass it to forward and keep it on ctx."
+            )
 
     def _see_tuple(self, read: int, raw: bool) -> Any:
         value = self.reads.values[read]
@@ -292,7 +272,7 @@ class Observer:
             return trust.is_trusted(value.__globals__.get("__name__")) and not value.__closure__
         if issubclass(kind, (types.CodeType, enum.Enum, *runtime_api.OPERATOR_TYPES)) or is_value_like(kind):
             return True
-        if kind is _LRU_CACHE or issubclass(kind, (type, types.ModuleType)) or paths.is_python_class(kind):
+        if kind is LRU_CACHE or issubclass(kind, (type, types.ModuleType)) or paths.is_python_class(kind):
             return False
         is_function = callable(value) and hasattr(value, "__name__") and "Script" not in kind.__name__
         return is_function or hasattr(kind, "__get__") or kind.__name__ in ("Pattern", "_VariableFunctionsClass")
@@ -316,7 +296,7 @@ class Observer:
         if name == "torch.is_inference_mode_enabled" and self.was_inference:
             self.refuse("asks whether inference mode is on", "Use torch.no_grad().")
         if trust.is_setting(value):
-            with contextlib.suppress(TypeError, Exception):
+            with contextlib.suppress(Exception):
                 reads.constant(read, "call")
         elif trust.is_users(name):
             self.frames.native = name
@@ -330,11 +310,11 @@ class Observer:
     def _class_read(self, read: int) -> int:
         """The read of an object's class, or for a twin, of its original's."""
         class_read = self.reads.take(read, "type")
-        self._see(class_read, raw=True)
+        self.see_exactly(class_read)
         class_read = self.reads.identify(class_read)
         if "__aotmod_base__" in vars(self.reads.values[class_read]):
             class_read = self.reads.take(class_read, "lookup", "__aotmod_base__")
-            self._see(class_read, raw=True)
+            self.see_exactly(class_read)
         return self.reads.identify(class_read)
 
     def _see_mutable(self, read: int, raw: bool) -> Any:
@@ -358,7 +338,6 @@ class Observer:
             if isinstance(value, type) and paths.is_python_class(value) and trust.is_users(value.__module__):
                 if not issubclass(value, (type, enum.Enum, BaseException, torch.Tensor, torch.autograd.Function)):
                     self.attributes.hook(value)
-                self.raw.watch_attributes(value)
         elif kind is types.FunctionType:
             self._see_function(read)
         elif kind in CONTAINERS or kind in (frozenset, types.MappingProxyType):
@@ -376,13 +355,15 @@ class Observer:
             return self.frames.functions.add(read)
         for index, cell in enumerate(function.__closure__):  # a decorator of torch's around the user's function
             if type(paths.cell(cell)) in (types.FunctionType, types.MethodType, bool, int, float, str, torch.dtype):
-                self._see(reads.take(reads.take(reads.take(read, "field", "__closure__"), "index", index), "cell"), True)
+                self._see(
+                    reads.take(reads.take(reads.take(read, "field", "__closure__"), "index", index), "cell"), True
+                )
 
     def _see_object(self, read: int) -> None:
         reads, value = self.reads, self.reads.values[read]
         kind, base = type(value), paths.builtin_base(type(value))
         self._class_read(read)
-        if kind is _LRU_CACHE:
+        if kind is LRU_CACHE:
             self.frames.memoised.add(getattr(value.__wrapped__, "__code__", None))
             self._see(reads.take(reads.take(read, "vars"), "item", "__wrapped__"), raw=True)
         elif kind is contextvars.ContextVar:
@@ -396,9 +377,10 @@ class Observer:
             if base in CONTAINERS:
                 self.raw.expose(read)
         elif base not in (*_LOCKS, threading.local):
-            self.refuse(f"uses {reads.label(read)}, a {qualified_name(kind)} whose state cannot be checked", PASS_TENSORS)
+            self.refuse(
+                f"uses {reads.label(read)}, a {qualified_name(kind)} whose state cannot be checked", PASS_TENSORS
+            )
 
     def _track(self, obj: Any, read: int) -> Any:
-        self.attributes.hook(type(obj))
-        self.attributes.records[id(obj)] = Record(read, self._class_read(read))
+        self.attributes.track(obj, Record(read, self._class_read(read)))
         return obj

@@ -53,8 +53,10 @@ def tensor_spec(tensor: Any, size: Any, stride: Any, names: dict[Any, str]) -> T
     return TensorSpec(str(tensor.dtype), str(tensor.device), size, stride)
 
 
-def to_portable(module: GraphModule, hints: dict[Any, int], inputs: Sequence[Node], outputs: Sequence[Any]) -> Graph:
-    """``hints`` lists the graph's symbols."""
+def to_portable(
+    module: GraphModule, hints: dict[Any, int], inputs: Sequence[Node], outputs: Sequence[Any]
+) -> tuple[Graph, dict[str, int]]:
+    """``hints`` lists the graph's symbols. Also returns the number of each node's value, by name."""
     names = {symbol: f"s{index}" for index, symbol in enumerate(hints)}
     symbol_refs = {symbol: ["ref", index] for index, symbol in enumerate(hints)}
     refs: dict[Node, Any] = {node: ["ref", len(hints) + index] for index, node in enumerate(inputs)}
@@ -76,7 +78,9 @@ def to_portable(module: GraphModule, hints: dict[Any, int], inputs: Sequence[Nod
         if (number := _plain_number(node)) is not None:
             text = to_python(number, names)
             everything = ["list", *symbol_refs.values()]
-            refs[node] = text if isinstance(text, int) else symbol_refs.get(number) or add("size", [text, everything], {})
+            refs[node] = (
+                text if isinstance(text, int) else symbol_refs.get(number) or add("size", [text, everything], {})
+            )
         elif node.op == "get_attr":
             constant = operator.attrgetter(node.target)(module)
             if type(constant) is not torch.Tensor:
@@ -90,7 +94,8 @@ def to_portable(module: GraphModule, hints: dict[Any, int], inputs: Sequence[Nod
             refs[node] = add(_name(node.target), list(map(argument, node.args)), kwargs, tags)
     values = [node.meta["val"] for node in inputs]
     specs = [tensor_spec(value, value.shape, value.stride(), names) for value in values]
-    return Graph(list(hints.values()), specs, nodes, list(map(argument, outputs)))
+    numbers = {node.name: ref[1] for node, ref in refs.items() if isinstance(ref, list)}
+    return Graph(list(hints.values()), specs, nodes, list(map(argument, outputs))), numbers
 
 
 def _name(target: Any) -> str:

@@ -9,6 +9,7 @@ import collections
 import contextvars
 import operator
 import random
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from ..plan.errors import Fallback
 from ..plan.paths import contents, raw_state
 from ..runtime.effect_source import fill
 from .failure import MOVE_OUT, PASS_TENSORS
+from .namespaces import ANY_NAME, is_namespace
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -27,7 +29,7 @@ MAX_ENTRIES = 4096
 KEEP_ON_MODULE = "Only writes to the module and its arguments are replayed. Keep it there, or return it."
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_objects(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
@@ -57,7 +59,11 @@ class Raw:
         before = contents(container)
         self.exposed[id(container)] = read, before, self.observer.frames.place
         if len(before) > MAX_ENTRIES:
-            self.observer.refuse(f"uses {self.reads.label(read)}, which is too large to check on every call", PASS_TENSORS)
+            self.observer.refuse(
+                f"uses {self.reads.label(read)}, which is too large to check on every call", PASS_TENSORS
+            )
+        if isinstance(container, collections.deque):
+            self.reads.constant(read, "getattr", "maxlen")
         if type(container) is dict and is_constant(tuple(container)):
             steps = [(read, "item", key) for key in self.reads.constant(read, "keys")]
         else:
@@ -66,17 +72,23 @@ class Raw:
         for step in steps:
             self.observer.see_step(*step, raw=True)
 
-    def item(self, read: int, key: Any) -> int | None:
-        """The read of one entry of a dict, if a path can name its key."""
-        mapping = self.reads.values[read]
-        if id(mapping) in self.exposed or self.observer.has_stand_in(mapping):
+    def entry(self, read: int, key: Any, subscript: bool) -> int | None:
+        """The read of one entry of a dict, list or set, if a path can name its key."""
+        container, take = self.reads.values[read], self.reads.take
+        if id(container) in self.exposed or self.observer.has_stand_in(container):
             return None
-        key_read = self.observer.locate(key, or_fail=False) if isinstance(key, type) else None
-        if key_read is None and not is_constant(key):
+        kind = type(container)
+        if kind is dict and isinstance(key, type) and (key_read := self.observer.locate(key, or_fail=False)):
+            found = take(read, "item_at", key_read)
+        elif kind in (dict, set) and is_constant(key):
+            found = take(read, "item" if kind is dict else "member", key)
+        elif kind is list and subscript and type(key) is int and -len(container) <= key < len(container):
+            found = take(read, "index", key)
+        else:
             return None
-        self.reads.guard(read, "kind", "dict")
-        self.observer.forbid_stand_in(mapping)
-        return self.reads.take(read, "item", key) if key_read is None else self.reads.take(read, "item_at", key_read)
+        self.reads.guard(read, "kind", kind.__name__)
+        self.observer.forbid_stand_in(container)
+        return found
 
     def watch(self, value: Any, get: Callable[[], Any], restore: Callable[[Any], Any], cause: str, repair: str) -> None:
         """``get`` must give equal results before and after the pass."""
@@ -99,28 +111,36 @@ class Raw:
 
     def watch_variable(self, variable: contextvars.ContextVar[Any]) -> None:
         """Each pass runs in a copy of the context, so there is nothing to restore."""
-        self.watch(variable, lambda: id(variable.get(MISSING)), id, f"sets the context variable {variable.name}", MOVE_OUT)
+        self.watch(
+            variable, lambda: id(variable.get(MISSING)), id, f"sets the context variable {variable.name}", MOVE_OUT
+        )
 
     def watch_attributes(self, owner: Any) -> None:
-        """For a class, and for an object written to past its hooks, as by ``object.__setattr__``."""
-        is_class = isinstance(owner, type)
-        base: Any = type if is_class else object
-        state = (lambda: dict(vars(owner))) if is_class else (lambda: raw_state(owner))
-        saved = state()
+        """For a namespace, and for an object written to past its hooks, as by ``object.__setattr__``."""
+        if id(owner) in self._undo:
+            return
+        observer, base = self.observer, type if isinstance(owner, type) else object
+        state = (lambda: dict(vars(owner))) if base is type else (lambda: raw_state(owner))
+        saved, place = state(), observer.frames.place
 
-        def get() -> Any:
-            trusted = not is_class and not self.observer.frames.bypasses_hooks  # a change is another thread's
-            return {name: id(value) for name, value in (saved if trusted else state()).items() if name[:2] != "__"}
+        def undo() -> Fallback | None:
+            now, assigned = state(), observer.namespaces.assigned
+            changed = {name for name in now | saved if now.get(name, MISSING) is not saved.get(name, MISSING)}
+            changed = {
+                name for name in changed if name[:2] != "__" and not observer.builtins.is_replacement(now.get(name))
+            }
+            if not (observer.frames.bypasses_hooks or (is_namespace(owner) and ANY_NAME in assigned)):
+                changed &= assigned if is_namespace(owner) else set()  # any other change is another thread's
+            for name in changed:
+                base.__setattr__(owner, name, saved[name]) if name in saved else base.__delattr__(owner, name)
+            title = getattr(owner, "__name__", None) if is_namespace(owner) else type(owner).__name__
+            return (
+                Fallback(f"changes {title}.{min(changed)}, which is not replayed", KEEP_ON_MODULE, *place)
+                if changed
+                else None
+            )
 
-        def restore(_: Any) -> None:
-            for name, value in state().items():
-                if name not in saved:
-                    base.__delattr__(owner, name)
-                elif value is not saved[name] and name[:2] != "__":
-                    base.__setattr__(owner, name, saved[name])
-
-        name = owner.__name__ if is_class else type(owner).__name__
-        self.watch(owner, get, restore, f"changes an attribute of {name} in a way that is not replayed", KEEP_ON_MODULE)
+        self._undo[id(owner)] = undo
 
     def finish(self) -> Fallback | None:
         """Undo every change. Log those that can be replayed, and describe the first that cannot."""
@@ -128,16 +148,23 @@ class Raw:
         for read, before, place in self.exposed.values():
             container = self.reads.values[read]
             after = contents(container)
-            if _same(before, after):
+            if same_objects(before, after):
                 continue
+            if not self.observer.frames.may_mutate and threading.active_count() > 1:
+                continue  # another thread's change, which the guards will notice
             fill(container, before)
-            added = after[len(before) :]
-            memo = isinstance(container, dict) and _same(before, after[: len(before)])
+            added = after if isinstance(container, set) else after[len(before) :]
+            grew = (
+                set(before) < set(after) if isinstance(container, set) else same_objects(before, after[: len(before)])
+            )
+            memo = grew and isinstance(container, (dict, set))
             if self.reads.root(read) != "outside" or (memo and not self.observer.tensors.holds_traced(added)):
                 self.observer.write("fill", read, after)
             else:
                 self.unguarded.add(read)
-                problems.append(Fallback(f"changes {self.reads.label(read)}, outside the module", KEEP_ON_MODULE, *place))
+                problems.append(
+                    Fallback(f"changes {self.reads.label(read)}, outside the module", KEEP_ON_MODULE, *place)
+                )
         self.exposed, self._undo = {}, {}
         return next(filter(None, problems), None)
 

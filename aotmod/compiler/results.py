@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..plan.constants import encode, is_constant
-from ..plan.paths import builtin_base, contents, raw_state, slot_names
+from ..plan.paths import builtin_base, contents, raw_state, slot, slot_names
 from ..runtime.describe import qualified_name
 from . import torch_api
 from .attributes import Namespace
+from .failure import MOVE_OUT
 from .raw import CONTAINERS
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ class Results:
             for fake in list(observer.tensors.fakes.values()):
                 if vars(fake).keys() - self._own_attributes(fake):
                     self._recipe(fake)
-            writes = [[action, ["read", read], *map(self._recipe, values)] for action, read, *values in observer.effects]
+            writes = [
+                [action, ["read", read], *map(self._recipe, values)] for action, read, *values in observer.effects
+            ]
             self.result = self._recipe(result)
         self.effects += writes  # after the effects that fill the new objects
 
@@ -59,7 +62,13 @@ class Results:
             return ["read", read]
         if issubclass(kind, tuple):
             items = ["tuple", *map(self._recipe, value)]
-            return items if kind is tuple else ["size", items] if kind is torch.Size else ["subtuple", self._recipe(kind), items]
+            return (
+                items
+                if kind is tuple
+                else ["size", items]
+                if kind is torch.Size
+                else ["subtuple", self._recipe(kind), items]
+            )
         if kind is slice:
             return ["slice", *map(self._recipe, (value.start, value.stop, value.step))]
         if kind is weakref.ref:
@@ -84,14 +93,19 @@ class Results:
     def _made(self, value: Any) -> list[Any]:
         """New objects are all made empty before any is filled, so that they can refer to each other."""
         kind, base = type(value), builtin_base(type(value))
-        arguments = {collections.deque: lambda: [(), value.maxlen], collections.defaultdict: lambda: [value.default_factory]}
+        if hasattr(kind, "__del__"):
+            self.observer.refuse(f"makes a {kind.__name__}, which has a __del__", MOVE_OUT)
+        arguments = {
+            collections.deque: lambda: [(), value.maxlen],
+            collections.defaultdict: lambda: [value.default_factory],
+        }
         parts = [] if kind in (list, dict) else [kind, *arguments.get(base, list)()]
         made = [kind.__name__ if kind in (list, dict) else "object", *map(self._recipe, parts)]
         recipe = ["made", len(self.made)]
         self.made.append(made)
         self._recipes[id(value)] = recipe, value
-        slots = slot_names(kind)
-        for name, item in raw_state(value).items():
+        slots = [*slot_names(kind), "__dict__"]
+        for name, item in ({"__dict__": value} if slot(value, "__dict__") is value else raw_state(value)).items():
             target = ["setslot", recipe] if name in slots else ["setitem", ["vars", recipe]]
             self.effects.append([*target, ["const", name], self._recipe(item)])
         if base in CONTAINERS and (items := contents(value)):

@@ -17,6 +17,7 @@ from ..runtime import graphs, loop
 from . import portable, torch_api
 from .capture import capture, is_random
 from .containers import StandIn
+from .raw import same_objects
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -37,7 +38,9 @@ def _fake_loop(key: str, symbols: list[Any], carry: Tensors, xs: Tensors, shared
 
 
 def _like(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
-    return tensor.new_empty(tensor.shape, requires_grad=requires_grad and (tensor.is_floating_point() or tensor.is_complex()))
+    return tensor.new_empty(
+        tensor.shape, requires_grad=requires_grad and (tensor.is_floating_point() or tensor.is_complex())
+    )
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,7 +85,7 @@ def _scan(observer: Observer, user_step: Any, step: Step, carry: Tensors, xs: Te
         tensors.made = made = {id(tensor): tensor for tensor in own}
         run(own, lambda tensor: tensor if id(tensor) in made else met.setdefault(id(tensor), tensor))
         tensors.made, shared, after = None, list(met.values()), _closure_state(user_step)
-        if observer.write_count != writes or len(before) != len(after) or not all(map(operator.is_, before, after)):
+        if observer.write_count != writes or not same_objects(before, after):
             observer.refuse("has a side effect in the step of a scan", _PURE)
 
         def body(*inputs: torch.Tensor) -> Tensors:
@@ -107,13 +110,15 @@ class _Body:
 class _Loop:
     """The step's joint graph, cut into a forward body that saves what is costly and a backward body."""
 
-    def __init__(self, observer: Observer, body: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors) -> None:
+    def __init__(
+        self, observer: Observer, body: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors
+    ) -> None:
         self.symbols, self.steps = observer.shapes.symbols, {}
         self.carry_count, self.own_count = len(carry), len(carry) + len(xs)
         training = torch.is_grad_enabled() and any(t.requires_grad for t in (*carry, *xs, *shared))
         inputs = [_like(t, training) for t in carry] + [_like(x[0], x.requires_grad) for x in xs]
         inputs += [_like(t, t.requires_grad) for t in shared]
-        computation, _, used = capture(body, inputs, self.symbols, prune=False)
+        computation, _, used, _ = capture(body, inputs, self.symbols, prune=False)
         if computation.mutated:
             observer.refuse("updates a tensor in place in the step of a scan", _PURE)
         self.graph, self.differentiable = computation.graph, computation.differentiable
@@ -127,13 +132,15 @@ class _Loop:
             if self.differentiable:
                 outputs = self._forward(*inputs)
                 carried, sliced = self._backward_inputs(outputs[: self.count], inputs, outputs[self.count :])
-                self.backward = self._body(self._backward, [_like(t) for t in (*carried, *sliced, *inputs[self.own_count :])])
+                self.backward = self._body(
+                    self._backward, [_like(t) for t in (*carried, *sliced, *inputs[self.own_count :])]
+                )
 
     def _value_of(self, symbol: Any) -> Any:
         return self.symbols.values[list(self.symbols.hints).index(symbol)]
 
     def _body(self, function: Callable[..., Tensors], inputs: Tensors) -> _Body:
-        computation, _, used = capture(function, inputs, self.symbols, prune=False)
+        computation, _, used, _ = capture(function, inputs, self.symbols, prune=False)
         key = digest(computation.graph.identity(), str(torch.get_default_dtype()))
         STEP_GRAPHS[key] = self.steps[key] = computation.graph
         return _Body(key, [self._value_of(symbol) for symbol in used])

@@ -72,7 +72,9 @@ class Shapes:
     def note_slot(self, key: int) -> None:
         """A container was indexed by a plain int. If the layer holds that int, its siblings may hold others."""
         held = [read for read, value in self._integers.items() if type(value) is int and value == key]
-        owned = {self.reads.label(read) for read in held if self.reads.root(read) == "self" and self._is_attribute(read)}
+        owned = {
+            self.reads.label(read) for read in held if self.reads.root(read) == "self" and self._is_attribute(read)
+        }
         if self.choices.symbolic_ints and owned - self.choices.slots:
             self.choices.slots |= owned
             raise Restart

@@ -93,7 +93,13 @@ class Tensors(TorchFunctionMode):
         reads, real = observer.reads, observer.reads.values[read]
         if not runtime_api.is_plain_tensor(real):
             reads.guard(reads.take(read, "plain"), "const", False)
-            kind = "nested" if real.is_nested else str(real.layout) if real.layout is not torch.strided else type(real).__name__
+            kind = (
+                "nested"
+                if real.is_nested
+                else str(real.layout)
+                if real.layout is not torch.strided
+                else type(real).__name__
+            )
             observer.refuse(f"uses {reads.label(read)}, which is not a plain dense tensor ({kind})", PASS_TENSORS)
         if self.complete:
             observer.refuse("reads other tensors each time it runs", MOVE_OUT)
@@ -115,8 +121,10 @@ class Tensors(TorchFunctionMode):
 
     def attribute(self, fake: torch.Tensor, name: str) -> Any:
         """An attribute that the user put on the real tensor."""
-        read = self.observer.read_of(fake)
-        if read is not None and not trust.is_trusted(sys._getframe(2).f_globals.get("__name__")):
+        read, frame = self.observer.read_of(fake), sys._getframe()
+        while frame.f_back and frame.f_globals.get("__package__") == __package__:
+            frame = frame.f_back
+        if read is not None and not trust.is_trusted(frame.f_globals.get("__name__")):
             value = self.observer.see_step(self.observer.reads.take(read, "vars"), "item", name)
             if value is not MISSING:
                 return value
@@ -143,7 +151,9 @@ class Tensors(TorchFunctionMode):
             return value
         if not isinstance(value, torch_api.TRACED_TENSORS):
             if id(value) not in self.observer.reads.first:
-                self.observer.refuse("uses a tensor that no attribute, argument or variable leads to", "Keep it in a buffer.")
+                self.observer.refuse(
+                    "uses a tensor that no attribute, argument or variable leads to", "Keep it in a buffer."
+                )
             value = self.fake_for(self.observer.reads.first[id(value)])
         return self.swap(value) if self.swap else value
 
@@ -190,7 +200,7 @@ class Tensors(TorchFunctionMode):
             switches = observer.reads.take(observer.reads.take(0, "module", torch_api.SWITCHES_MODULE), "vars")
             for switch in torch_api.ATTENTION_SWITCHES:
                 observer.reads.constant(observer.reads.take(switches, "item", switch), "call")
-        self._operations += 0 if is_query else args[0].shape[0].__index__() if name == "__iter__" else 1
+        self._operations += 0 if is_query else _cost(name, args, kwargs)
         if self._operations > MAX_OPERATIONS:
             observer.refuse(
                 f"takes the graph past its limit of {MAX_OPERATIONS} operations",
@@ -203,11 +213,17 @@ class Tensors(TorchFunctionMode):
         try:
             if name in ("__getitem__", "__setitem__") and (found := _scalar_index(args[0], args[1])):
                 return self._index_by_scalar(args[0], *found, *args[2:])
+            if name == "lstm" and torch.is_grad_enabled():  # oneDNN's kernel keeps its workspace in grad mode only
+                with torch.backends.mkldnn.flags(False, None, None, None):
+                    return func(*args, **kwargs)
             return args[0].detach() if name == "data" else func(*args, **kwargs)
         except torch_api.READS_VALUE:
             refuse("branches on a tensor's value" if name == "__bool__" else "reads a tensor's value", NO_BRANCHES)
         except torch_api.SIZED_BY_VALUE:
-            refuse("makes a tensor whose size depends on values", "Use a mask with torch.where, or compile the layers inside.")
+            refuse(
+                "makes a tensor whose size depends on values",
+                "Use a mask with torch.where, or compile the layers inside.",
+            )
         except Exception as error:
             if "fake impl" in str(error) or type(error).__name__ == "UnsupportedOperatorException":
                 refuse(f"calls {func}, which has no fake kernel", REGISTER)
@@ -224,6 +240,13 @@ class Tensors(TorchFunctionMode):
         if not self.complete:
             self.false_views += [(each, runtime_api.version(each)) for each in (tensor, copy)]
         return copy
+
+
+def _cost(name: str, args: Any, kwargs: Any) -> int:
+    """About how many operations a call adds to the graph."""
+    if name in ("__iter__", "unbind"):
+        return torch_api.hint(args[0].shape[args[1] if args[1:] else kwargs.get("dim", 0)])
+    return 8 * torch_api.hint(args[0].shape[args[-1] is True]) if name in _LOOPS else 1
 
 
 def _scalar_index(tensor: torch.Tensor, key: Any) -> tuple[tuple[Any, ...], int] | None:

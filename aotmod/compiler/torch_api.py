@@ -129,9 +129,16 @@ def to_python(expr: Any, names: dict[Any, str]) -> int | str:
     return int(expr) if isinstance(expr, int) or expr.is_Integer else Printer().doprint(expr)
 
 
-def graph_being_recorded() -> torch.fx.Graph | None:
+def graph_being_recorded() -> Any:
     mode = proxy_tensor.get_proxy_mode()
     return mode and mode.tracer.graph
+
+
+def node_name(tensor: torch.Tensor) -> str:
+    """The node that stands for a tensor in the graph being recorded."""
+    with torch.no_grad():
+        torch.ops.aten.alias.default(tensor)
+    return next(reversed(graph_being_recorded().nodes)).all_input_nodes[0].name
 
 
 @contextlib.contextmanager
@@ -178,7 +185,9 @@ def partition(module: torch.fx.GraphModule, output_count: int, for_inductor: boo
 
 def set_phase(node: torch.fx.Node, backward: bool) -> None:
     updates_input = node.target is torch.ops.aten.copy_.default
-    node.meta["partitioner_tag"] = "is_backward" if backward else "must_be_in_forward" if updates_input else "is_forward"
+    node.meta["partitioner_tag"] = (
+        "is_backward" if backward else "must_be_in_forward" if updates_input else "is_forward"
+    )
 
 
 def in_backward(node: torch.fx.Node) -> bool:

@@ -21,18 +21,21 @@ from ..plan.model import Computation, Plan, TensorRead, TensorSpec
 from ..runtime import torch_api as runtime_api
 from ..runtime.checks import current_state, overlap
 from ..runtime.describe import describe
+from ..runtime.randomness import same_random_state
 from . import portable, torch_api
 from .aliases import Aliases, autograd_nodes, has_user_backward
+from .attributes import MODULE_FIELDS
 from .capture import Captured, capture
 from .failure import MOVE_OUT, REGISTER, Choices, Restart, Unsupported
 from .observer import Observer
-from .raw import CONTAINERS
 from .results import Results
 from .scan import tracing_scans
 from .shapes import History
 from .tensors import is_input_node
 
 log = logging.getLogger("aotmod")
+
+_INTERNAL = {*MODULE_FIELDS, "__globals__", "__kwdefaults__"}  # containers whose identity nobody asks about
 
 
 class Traced:
@@ -70,7 +73,7 @@ def raise_eagers_error(call: tuple[Any, ...], error: Exception) -> None:
         fn, (owner, args, kwargs) = call[0], copy.deepcopy(call[1:])
     except Exception:
         raise error from None
-    with torch.random.fork_rng(devices=[]):
+    with same_random_state():
         fn(*([] if owner is None else [owner]), *args, **kwargs)
 
 
@@ -96,7 +99,6 @@ class _Attempt:
         self.mutated: list[int] = []
         self.overlapping = False
         self.saved: set[int] = set()  # the storages that eager's autograd would keep
-        self.user_backward = False
 
     def run(self) -> tuple[Plan, Computation]:
         """A first pass on plain fakes finds the inputs and the aliases. Then AOTAutograd makes two more."""
@@ -111,7 +113,10 @@ class _Attempt:
             unsaved = {read for read, fake in tensors.fakes.items() if runtime_api.storage_id(fake) not in self.saved}
             example = self._example(results)
             fakes = [tensors.new_fake(entry) for entry in self.inputs.values()]
-            fakes = [fake.clone().detach().requires_grad_(fake.requires_grad) if read in self.copied else fake for read, fake in zip(self.inputs, fakes)]
+            fakes = [
+                fake.clone().detach().requires_grad_(fake.requires_grad) if read in self.copied else fake
+                for read, fake in zip(self.inputs, fakes)
+            ]
 
         def graph_function(*inputs: torch.Tensor) -> list[torch.Tensor]:
             given = {read: fake.clone() if read in self.copied else fake for read, fake in zip(self.inputs, inputs)}
@@ -146,12 +151,19 @@ class _Attempt:
             observer.refuse("updates in place what it has indexed by a 0-d tensor", "Index by a 1-d tensor.")
         for read, fake in observer.tensors.fakes.items():
             entry = self.inputs[read]
-            layouts = [list(map(torch_api.expression, n)) for n in ((*fake.shape, *fake.stride()), entry.size + entry.stride)]
+            layouts = [
+                list(map(torch_api.expression, n)) for n in ((*fake.shape, *fake.stride()), entry.size + entry.stride)
+            ]
             if layouts[0] != layouts[1]:
-                observer.refuse(f"changes the shape of {self.reads.label(read)} in place", "Use the method that returns a new tensor.")
+                observer.refuse(
+                    f"changes the shape of {self.reads.label(read)} in place",
+                    "Use the method that returns a new tensor.",
+                )
             if runtime_api.version(fake):
                 if runtime_api.storage_id(fake) in observer.tensors.through_data:
-                    observer.refuse(f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().")
+                    observer.refuse(
+                        f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad()."
+                    )
                 if entry.promoted:
                     self._demote()
                 if fake.grad_fn is not None and not is_input_node(fake.grad_fn):
@@ -166,13 +178,12 @@ class _Attempt:
         outputs = [output for output in outputs if output.grad_fn is not None]
         if outputs and not self._grad_mode():
             observer.refuse("records gradients although grad mode is off", MOVE_OUT)
-        self.user_backward = has_user_backward(autograd_nodes(outputs))
         for read, entry in self.inputs.items():
             if entry.promoted:  # sound only if every output would require grad without it
                 own = observer.tensors.fakes[read].grad_fn
                 if not all(any(map(is_input_node, autograd_nodes([output], own))) for output in outputs):
                     self._demote()
-        if self.user_backward:  # run it once, to see what it reads
+        if has_user_backward(autograd_nodes(outputs)):  # run it once, to see what it reads
             leaves = [node for node in autograd_nodes(outputs) if is_input_node(node)]
             edges = [torch.autograd.graph.GradientEdge(node, 0) for node in leaves]
             gradients = [torch.empty_like(output) for output in outputs]
@@ -198,13 +209,19 @@ class _Attempt:
         self.mutated = [inputs[index] for index in computation.mutated]
         written = [*self.mutated, *self.copied]
         if written and observer.frames.checkpointed:
-            observer.refuse("updates a tensor beside a checkpoint, which would do so twice", "Checkpoint the compiled layer instead.")
+            observer.refuse(
+                "updates a tensor beside a checkpoint, which would do so twice",
+                "Checkpoint the compiled layer instead.",
+            )
         others = [entry.real for read, entry in self.inputs.items() if read not in written]
         self.overlapping = overlap([self.inputs[read].real for read in written], others)
         if self.overlapping:
             observer.refuse("updates a tensor that shares memory with another input", "Pass a clone of one of them.")
         if computation.differentiable:
-            computation.user_backward = self.user_backward
+            computation.regions = [
+                {role: [captured.numbers.get(name or "") for name in names] for role, names in region.items()}
+                for region in observer.regions.found
+            ]
             is_argument = (read in unsaved and self.reads.root(read) in ("args", "kwargs") for read in inputs)
             computation.unsaved = [i for i, yes in enumerate(is_argument) if yes and i not in computation.mutated]
         computation.settings = [self.state["default dtype"], self.state["deterministic"]]
@@ -260,18 +277,14 @@ class _Attempt:
     def _distinct(self) -> list[list[int]]:
         """Objects that were different, and alike enough that the other guards would let them be the same."""
         groups = collections.defaultdict(list)
-        written = {effect[1] for effect in self.observer.effects}
         for read in sorted(self.reads.first.values()):
             value, entry = self.reads.values[read], self.reads.list[read]
             kind = type(value)
             if issubclass(kind, type):
                 groups[describe(value)].append(read)
-            elif entry.guard in ("", "kind") and entry.step != "vars" and entry.arg != "__globals__":
+            elif entry.guard in ("", "kind") and entry.step != "vars" and str(entry.arg) not in _INTERNAL:
                 groups[id(value.__code__) if kind is types.FunctionType else kind].append(read)
-        found = [group for key, group in groups.items() if key not in CONTAINERS and len(group) > 1]
-        for group in (groups[kind] for kind in CONTAINERS if kind in groups):
-            found += [[read, other] for read in group if read in written for other in group if other != read]
-        return found
+        return [group for group in groups.values() if len(group) > 1]
 
     def simplify(self, failure: BaseException) -> bool:
         """Give up one thing that may have caused the failure. False if there is nothing left to give up."""
@@ -293,7 +306,11 @@ class _Attempt:
             if read.parent in self.observer.raw.unguarded and read.step not in paths.ROOTS:
                 self.observer.raw.unguarded.add(index)
                 read.step, read.arg, read.guard, read.expect = "nothing", encode(None), "", None
-            elif read.guard == "same" and read.expect in self.observer.raw.unguarded and self.reads.list[read.expect].step == "nothing":
+            elif (
+                read.guard == "same"
+                and read.expect in self.observer.raw.unguarded
+                and self.reads.list[read.expect].step == "nothing"
+            ):
                 read.guard, read.expect = "", None
         for read in [read for read in self.inputs if self.reads.list[read].step == "nothing"]:
             del self.inputs[read]
@@ -302,7 +319,9 @@ class _Attempt:
         if isinstance(failure, Unsupported):
             plan.fallback = failure.fallback
         elif frames.native or "data pointer" in str(failure):
-            plan.fallback = Fallback(f"passes a tensor to the extension function {frames.native}", REGISTER, *frames.place)
+            plan.fallback = Fallback(
+                f"passes a tensor to the extension function {frames.native}", REGISTER, *frames.place
+            )
         else:
             summary = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
             plan.fallback = Fallback(f"cannot be traced ({summary})", "Compile the layers inside.", *frames.place)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import types
 from typing import Any
 
 _TRUSTED = frozenset(
@@ -17,7 +18,9 @@ _TRUSTED = frozenset(
 )
 _WATCHED = ("torch.nn.modules.", "torch.nn.utils.", "torch.nn.attention", "torch.backends", "torch.ao.")
 
-_IMPURE_MODULES = frozenset("time posix nt io _io _socket select gc _warnings _signal _ctypes _uuid".split())
+_IMPURE_MODULES = frozenset(
+    "time posix nt io _io _socket select gc _warnings _signal _ctypes _uuid _heapq _bisect".split()
+)
 _IMPURE_NAMES = frozenset(
     """builtins.print builtins.input builtins.open builtins.eval builtins.exec builtins.globals builtins.breakpoint
     builtins.datetime.now builtins.datetime.utcnow builtins.date.today builtins.datetime.today _thread.get_ident
@@ -52,4 +55,8 @@ def is_setting(function: Any) -> bool:
     return is_getter and (getattr(function, "__module__", None) or "").startswith("torch")
 
 
-STDLIB = ("<frozen", *(os.path.join(os.path.dirname(os.__file__), name) for name in ("logging", "random", "os.py")))
+def is_standard_or_generated(code: types.CodeType) -> bool:
+    """Code whose lines mean nothing to the user: Python's own, or a method that a dataclass wrote."""
+    file = code.co_filename
+    is_standard = file.startswith(("<frozen", os.path.dirname(os.__file__))) and "-packages" not in file
+    return is_standard or (file == "<string>" and code.co_name.startswith(("__", "<lambda>")))

@@ -64,7 +64,7 @@ class Computation:
     mutated: list[int] = field(default_factory=list)
     unsaved: list[int] = field(default_factory=list)  # inputs that eager lets a caller overwrite before backward
     random: bool = False
-    user_backward: bool = False
+    regions: list[dict[str, list[Any]]] = field(default_factory=list)  # see compiler/regions.py
     settings: list[Any] = field(default_factory=list)  # the global settings that its operators depend on
     steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of scans
 
@@ -77,7 +77,7 @@ class Computation:
         return len(self.graph.outputs) - (self.input_count if self.differentiable else 0)
 
     def key(self) -> str:
-        flags = self.differentiable, self.mutated, self.unsaved, self.user_backward, self.settings
+        flags = self.differentiable, self.mutated, self.unsaved, self.regions, self.settings
         return digest(self.graph.identity(), flags, sorted(self.steps))
 
     @staticmethod
@@ -121,7 +121,12 @@ class Build:
             name: {**vars(program), "graph": asdict(program.graph), "custom": None}
             for name, program in self.programs.items()
         }
-        return {**vars(self), "computation": asdict(self.computation), "programs": programs, "binaries": [*self.binaries]}
+        return {
+            **vars(self),
+            "computation": asdict(self.computation),
+            "programs": programs,
+            "binaries": [*self.binaries],
+        }
 
     @staticmethod
     def from_data(data: dict[str, Any], files: dict[str, bytes]) -> Build:
@@ -191,6 +196,15 @@ class Plan:
             if tensor.requires_grad is not None:
                 found[f"{path}.requires_grad"] = repr(tensor.requires_grad)
         return found | {"sizes": " and ".join(self.conditions) or "any"}
+
+    def ignore_numbers_unlike(self, other: Plan) -> None:
+        """For two plans with the same fallback: a number in which they differ is not its cause, unless by being zero."""
+        theirs = {label(other.reads, i): (read.guard, read.expect) for i, read in enumerate(other.reads)}
+        for index, read in enumerate(list(self.reads)):
+            value, guard = decode(read.expect) if read.guard == "const" else None, (read.guard, read.expect)
+            if type(value) in (int, float) and theirs.get(label(self.reads, index), guard) != guard:
+                read.guard, read.expect = "", None
+                self.reads.append(Read(index, "bool", None, "const", bool(value)))
 
     def changes_since(self, earlier: list[Plan]) -> list[str]:
         """What tells this plan from the nearest of the earlier ones, as ``path: old -> new``."""

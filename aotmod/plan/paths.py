@@ -43,6 +43,7 @@ STEPS = {
     "item_at": "get({0}, {1}, MISSING)",
     "has": "contains({0}, {1})",
     "has_at": "contains({0}, {1})",
+    "member": "{1} in {0}",
     "index": "{0}[{1}]",
     "index_at": "{0}[{1}]",
     "len": "len({0})",
@@ -51,7 +52,8 @@ STEPS = {
     "contents": "contents({0})",
     "cell": "cell({0})",
     "call": "{0}()",
-    "context": "{0}.get(MISSING)",
+    "context": "context({0})",
+    "call_with": "{0}({1})",
     "id": "id({0})",
     "plain": "is_plain_tensor({0})",
     "rules": "operator_rules({0})[1]",
@@ -89,13 +91,22 @@ def raw_state(obj: Any) -> dict[str, Any]:
     """An object's slots and its ``__dict__``, read with none of its code."""
     state = {name: slot(obj, name) for name in slot_names(type(obj))}
     entries = slot(obj, "__dict__")
-    return {name: value for name, value in state.items() if value is not MISSING} | ({} if entries is MISSING else entries)
+    return {name: value for name, value in state.items() if value is not MISSING} | (
+        {} if entries is MISSING else dict.copy(entries)
+    )
 
 
 def cell(closure_cell: Any) -> Any:
     try:
         return closure_cell.cell_contents
     except ValueError:
+        return MISSING
+
+
+def context(variable: Any) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
         return MISSING
 
 
@@ -125,7 +136,7 @@ HELPERS = {
     "modules": sys.modules,
     "get": dict.get,
     "contains": dict.__contains__,
-    **{helper.__name__: helper for helper in (lookup, slot, cell, contents)},
+    **{helper.__name__: helper for helper in (lookup, slot, cell, context, contents)},
 }
 
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
@@ -152,7 +163,7 @@ def label(reads: Sequence[Read], index: int) -> str:
         return f"{base}.{read.arg}"
     if read.step.startswith(("item", "index")):
         return f"{base}[{key}]"
-    return f"({key} in {base})" if read.step.startswith("has") else f"{read.step}({base})"
+    return f"({key} in {base})" if read.step in ("has", "has_at", "member") else f"{read.step}({base})"
 
 
 def root(reads: Sequence[Read], index: int) -> str:

@@ -10,6 +10,7 @@ import torch
 from ..plan.model import Build, TensorSpec
 from . import exact, torch_api
 from .graphs import Kernels, span
+from .randomness import torch_states
 from .source import evaluate, number_symbols
 
 
@@ -20,12 +21,15 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
     constant_outputs = [i for i in range(output_count) if i not in computation.differentiable]
     gradient_specs = computation.graph.inputs[computation.input_count :]
     orders = [_memory_order(spec, forward_graph.hints) for spec in gradient_specs]
+    devices = {torch.device(spec.device) for spec in computation.graph.inputs}
     no_gradients = (None,) * symbol_count
     returns_views = not build.programs["forward"].source
 
     # Where each input sits among the saved tensors, by its position in the call.
     saved_at = {ref[1]: i for i, ref in enumerate(forward_graph.outputs[output_count:])}
-    saved_outputs = [(saved_at[ref[1]], i) for i, ref in enumerate(forward_graph.outputs[:output_count]) if ref[1] in saved_at]
+    saved_outputs = [
+        (saved_at[ref[1]], i) for i, ref in enumerate(forward_graph.outputs[:output_count]) if ref[1] in saved_at
+    ]
     positions = range(symbol_count, symbol_count + computation.input_count)
     # These may be overwritten before backward runs, by the kernels or by the caller.
     copied = [symbol_count + i for i in computation.mutated]
@@ -37,7 +41,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
             ctx.symbols = inputs[:symbol_count]
-            ctx.random_state = exact.random_state(inputs) if computation.random else None
+            ctx.random_state = torch_states(devices) if computation.random else {}
             copies = {position: _copy(inputs[position]) for position in copied}
             results = list(run_forward(list(inputs)))
             outputs, saved = results[:output_count], results[output_count:]

@@ -17,7 +17,11 @@ from . import torch_api
 def code_digest(code: types.CodeType) -> str:
     """Covers what the code does, not where it lives: a moved file still matches, and any edit does not."""
     constants = [
-        code_digest(value) if isinstance(value, types.CodeType) else encode(value) if is_constant(value) else repr(value)
+        code_digest(value)
+        if isinstance(value, types.CodeType)
+        else encode(value)
+        if is_constant(value)
+        else repr(value)
         for value in code.co_consts
     ]
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars

@@ -24,6 +24,8 @@ def resolve(name: str) -> Any:
     """The operator called ``aten.mm.default``, or the function called ``operator:mul``."""
     if name == "constant":
         return decode_tensor
+    if name == "prims.fma.default" and not hasattr(torch.ops.prims, "fma"):  # spares importing Inductor for it
+        return lambda a, b, c: a * b + c
     if name == "size":
         return lambda expression, symbols: evaluate(expression, number_symbols(symbols))
     if ":" in name:

@@ -26,7 +26,11 @@ KINDS: dict[str, type] = {
         *(types.FunctionType, types.MethodType, types.SimpleNamespace, types.MappingProxyType),
     )
 }
-STEP_HELPERS = {**paths.HELPERS, "is_plain_tensor": torch_api.is_plain_tensor, "operator_rules": torch_api.operator_rules}
+STEP_HELPERS = {
+    **paths.HELPERS,
+    "is_plain_tensor": torch_api.is_plain_tensor,
+    "operator_rules": torch_api.operator_rules,
+}
 
 
 class GuardWriter:
@@ -105,7 +109,9 @@ class GuardWriter:
             own = [plan.symbols.get(str(n)) == [tensor.read, "size", dim] for dim, n in enumerate(size)]
             if any(isinstance(n, str) and not defined_here for n, defined_here in zip(size, own)):
                 yield f"if {name}.shape != {as_tuple(size)}: return MISS"
-            loose = [f"{name}.stride({dim}) != {n}" for dim, n in enumerate(stride) if isinstance(n, str) and size[dim] != 1]
+            loose = [
+                f"{name}.stride({dim}) != {n}" for dim, n in enumerate(stride) if isinstance(n, str) and size[dim] != 1
+            ]
             if loose:  # the stride of a dimension of size 1 means nothing
                 yield f"if {' or '.join(loose)}: return MISS"
         if plan.conditions:

@@ -15,7 +15,21 @@ from ..plan.paths import FN, SELF
 from . import native
 
 # In the order of `enum Kind` in compiler/cpp/held.h.
-_NATIVE_STEPS = ("fn", "self", "module", "type", "vars", "field", "lookup", "item", "has", "index", "len", "keys", "cell")
+_NATIVE_STEPS = (
+    "fn",
+    "self",
+    "module",
+    "type",
+    "vars",
+    "field",
+    "lookup",
+    "item",
+    "has",
+    "index",
+    "len",
+    "keys",
+    "cell",
+)
 
 
 def stable_reads(plan: Plan) -> list[int]:

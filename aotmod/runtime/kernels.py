@@ -32,7 +32,9 @@ class Executable:
             loop.register_step(name, self.kernels[name], build.programs[name])
         # Any other code is made of ATen calls, which autograd and autocast would see.
         self.is_native = isinstance(self.kernels["forward"], types.BuiltinFunctionType)
-        self.run: Kernels = differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
+        self.run: Kernels = (
+            differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
+        )
 
 
 def accepts(build: Build, symbols: Sequence[int]) -> bool:
@@ -41,7 +43,13 @@ def accepts(build: Build, symbols: Sequence[int]) -> bool:
 
 def wrapper_namespace() -> dict[str, Any]:
     extern_kernels = types.SimpleNamespace(**{name: getattr(torch, name) for name in EXTERN_KERNELS})
-    return {**torch_api.wrapper_names(), **SIZE_NAMES, "inf": math.inf, "nan": math.nan, "extern_kernels": extern_kernels}
+    return {
+        **torch_api.wrapper_names(),
+        **SIZE_NAMES,
+        "inf": math.inf,
+        "nan": math.nan,
+        "extern_kernels": extern_kernels,
+    }
 
 
 def _load(program: Program, build: Build, title: str) -> Kernels:

@@ -47,5 +47,7 @@ def _loop(key: str, symbols: list[int], carry: Tensors, xs: Tensors, shared: Ten
 
 
 LIBRARY = torch.library.Library("aotmod", "FRAGMENT")
-LIBRARY.define("loop(str key, SymInt[] symbols, Tensor[] carry, Tensor[] xs, Tensor[] shared, bool reverse) -> Tensor[]")
+LIBRARY.define(
+    "loop(str key, SymInt[] symbols, Tensor[] carry, Tensor[] xs, Tensor[] shared, bool reverse) -> Tensor[]"
+)
 LIBRARY.impl("loop", _loop, "CompositeExplicitAutograd")

@@ -39,7 +39,9 @@ def load_support(binary: bytes) -> None:
     global support
     if support is None:
         loader = importlib.machinery.ExtensionFileLoader("aotmod_support", _as_file(binary))
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
+        module = importlib.util.module_from_spec(
+            importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
+        )
         probe = torch.empty(0, device="cpu")
         if module.impl_address(probe) != torch_api.impl_address(probe):
             raise ImportError("this torch lays out its Python tensors in an unknown way")

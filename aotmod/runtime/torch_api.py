@@ -99,6 +99,10 @@ def other_tracer_active() -> bool:
     )
 
 
+def fx_tracing() -> bool:
+    return torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
 def saved_tensor_hooks_active() -> bool:
     return _saved_tensor_hooks(True) is not None
 
@@ -134,7 +138,11 @@ def operator_rules(op: Any) -> tuple[str, list[Any]]:
     name = getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None) or op.name()
     definition = torch._library.custom_ops.OPDEFS.get(name)
     if definition is not None:
-        return name + definition._schema, [definition._abstract_fn, definition._setup_context_fn, definition._backward_fn]
+        return name + definition._schema, [
+            definition._abstract_fn,
+            definition._setup_context_fn,
+            definition._backward_fn,
+        ]
     kernel = torch._library.simple_registry.singleton.find(name).fake_impl.kernel
     return name, [kernel and kernel.func]
 

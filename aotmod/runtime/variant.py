@@ -101,7 +101,9 @@ class Variant:
 
         def record(inputs: list[Any]) -> Any:
             assert self.executable and kernels
-            calls.append((self.executable.kernels["forward"], [x.detach() if torch.is_tensor(x) else x for x in inputs]))
+            calls.append(
+                (self.executable.kernels["forward"], [x.detach() if torch.is_tensor(x) else x for x in inputs])
+            )
             return kernels(inputs)
 
         self._namespace["kernels"] = record

@@ -46,7 +46,10 @@ def to_bytes(archive: Archive) -> bytes:
         files[name] = data
         return name
 
-    plans = [{"target": name, "file": add("plans", json.dumps(plan.to_data()).encode(), "json")} for name, plan in archive.plans]
+    plans = [
+        {"target": name, "file": add("plans", json.dumps(plan.to_data()).encode(), "json")}
+        for name, plan in archive.plans
+    ]
     builds = [
         {
             "backend": build.backend,
@@ -63,7 +66,9 @@ def to_bytes(archive: Archive) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name, data in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **files}.items():
-            zipped.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_STORED if name == _MANIFEST else zipfile.ZIP_DEFLATED)
+            zipped.writestr(
+                zipfile.ZipInfo(name), data, zipfile.ZIP_STORED if name == _MANIFEST else zipfile.ZIP_DEFLATED
+            )
         zipped.comment = b"0" * _SEAL_BYTES
     body = buffer.getvalue()[:-_SEAL_BYTES]
     return body + _checksum(body).encode()
@@ -123,7 +128,9 @@ def _parse(data: bytes) -> Archive:
         raise ArtifactError("it has been truncated or altered: its checksum does not match")
     plans = [(entry["target"], Plan.from_data(json.loads(files[entry["file"]]))) for entry in manifest["plans"]]
     builds = [
-        Build.from_data(json.loads(files[entry["file"]]), {name: files[file] for name, file in entry["binaries"].items()})
+        Build.from_data(
+            json.loads(files[entry["file"]]), {name: files[file] for name, file in entry["binaries"].items()}
+        )
         for entry in manifest["builds"]
     ]
     return Archive(plans, builds, manifest["made_with"])

@@ -46,7 +46,9 @@ def _warn(message: str) -> None:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return not hasattr(os, "getuid") or (
+        status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    )
 
 
 def _usable_folder() -> Path | None:
@@ -58,7 +60,9 @@ def _usable_folder() -> Path | None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_private(path.stat()):
             return path
-        _warn(f"aotmod does not use the cache {path}, since other users can write to it. Run chmod 700 on it, or set AOTMOD_CACHE_DIR.")
+        _warn(
+            f"aotmod does not use the cache {path}, since other users can write to it. Run chmod 700 on it, or set AOTMOD_CACHE_DIR."
+        )
     except OSError as error:
         _warn_unwritable(error)
     return None

@@ -27,7 +27,9 @@ def software() -> dict[str, str]:
 @functools.cache
 def _hardware() -> dict[str, str]:
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {torch_api.cpu_features()}"
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    gpus = (
+        [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    )
     return {"cpu": cpu.strip(), "gpu": ", ".join(gpus)}
 
 

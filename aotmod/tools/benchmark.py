@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from .. import api
-from .copies import Subject, same_random_state
+from ..runtime.randomness import same_random_state
+from .copies import Subject
 from .report import Report, count, table
 from .timing import clock, interleave
 
@@ -39,9 +40,18 @@ class Benchmark(Report):
         cells = [["", "first call", "per call", "spread", "against eager"]]
         for row in self.rows:
             first = "" if row.first_call_s is None else f"{row.first_call_s * 1e3:,.1f} ms"
-            cells.append([row.name, first, f"{row.per_call_us:,.1f} us", f"{row.spread:.0%}", f"{eager / row.per_call_us:.2f}x"])
-        lines = [f"forward, grad mode {'on' if self.grad_mode else 'off'}, {count(self.threads, 'thread')}", table(cells)]
-        lines += [] if self.overhead_us is None else [f"aotmod's overhead above its kernels: {self.overhead_us:.1f} us a call"]
+            cells.append(
+                [row.name, first, f"{row.per_call_us:,.1f} us", f"{row.spread:.0%}", f"{eager / row.per_call_us:.2f}x"]
+            )
+        lines = [
+            f"forward, grad mode {'on' if self.grad_mode else 'off'}, {count(self.threads, 'thread')}",
+            table(cells),
+        ]
+        lines += (
+            []
+            if self.overhead_us is None
+            else [f"aotmod's overhead above its kernels: {self.overhead_us:.1f} us a call"]
+        )
         return "\n".join(lines + self.notes)
 
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import enum
-import random
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +21,9 @@ def walk(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any
     """Every tensor and constant that a value holds, and the class of everything else, by path."""
     if is_constant(value) or isinstance(value, (torch.Tensor, enum.Enum)):
         yield path, value
-    elif id(value) not in seen and not isinstance(value, (type, types.ModuleType, types.FunctionType, types.MethodType)):
+    elif id(value) not in seen and not isinstance(
+        value, (type, types.ModuleType, types.FunctionType, types.MethodType)
+    ):
         seen[id(value)] = value
         yield f"type({path})", type(value).__qualname__
         if isinstance(value, dict):
@@ -72,15 +71,3 @@ class Subject:
         seen: dict[int, Any] = {}
         roots = {"self": self.module, "args": self.args, "kwargs": self.kwargs}
         return {path: leaf for name, root in roots.items() for path, leaf in walk(root, name, seen)}
-
-
-@contextlib.contextmanager
-def same_random_state() -> Iterator[None]:
-    """Put torch's, Python's and NumPy's generators back afterwards."""
-    numpy = sys.modules.get("numpy")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []))
-        stack.callback(random.setstate, random.getstate())
-        if numpy:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield

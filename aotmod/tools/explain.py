@@ -46,7 +46,11 @@ class Explanation(Report):
 
     def __str__(self) -> str:
         builds, eager = len({variant.build for variant in self.variants}), sum(entry.calls for entry in self.fallbacks)
-        totals = [count(len(self.layers), "compiled layer"), count(len(self.variants), "variant"), count(builds, "build")]
+        totals = [
+            count(len(self.layers), "compiled layer"),
+            count(len(self.variants), "variant"),
+            count(builds, "build"),
+        ]
         lines = [", ".join([*totals, count(eager, "eager call")])]
         for number, variant in enumerate(self.variants, 1):
             lines += ["", f"variant {number} of {variant.target}: build {variant.build} ({variant.backend})"]
@@ -81,12 +85,16 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
             for fallback, calls in list(caller.fallbacks.items()):
                 eager[site.title, fallback][name] += calls
     if not parts:
-        raise TypeError(f"compiled must come from aotmod.compile, or hold layers that do; this {type(compiled).__name__} does not")
+        raise TypeError(
+            f"compiled must come from aotmod.compile, or hold layers that do; this {type(compiled).__name__} does not"
+        )
     report, builds = Explanation([name for name, _, _ in parts]), {}
     for variant, layers in users.items():
         if variant.executable:
             plan, build = variant.plan, variant.executable.build
-            entry = VariantEntry(variant.name, layers, builds.setdefault(id(build), len(builds) + 1), build.backend, variant.changes)
+            entry = VariantEntry(
+                variant.name, layers, builds.setdefault(id(build), len(builds) + 1), build.backend, variant.changes
+            )
             entry.guards = plan.guards() if guards else None
             if graph:
                 names = [*plan.build_symbols, *(label(plan.reads, read) for read in plan.inputs)]
@@ -96,5 +104,9 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
                 entry.code = "\n".join([variant.source, *(program.source for program in build.programs.values())])
             report.variants.append(entry)
     for (target, fallback), calls in eager.items():
-        report.fallbacks.append(FallbackEntry(target, list(calls), calls.total(), fallback.file, fallback.line, fallback.cause, fallback.repair))
+        report.fallbacks.append(
+            FallbackEntry(
+                target, list(calls), calls.total(), fallback.file, fallback.line, fallback.cause, fallback.repair
+            )
+        )
     return report

@@ -29,9 +29,13 @@ def _time(function: Callable[[], Any], calls: int) -> float:
     return (clock() - start) / calls
 
 
-def interleave(functions: Mapping[str, Callable[[], Any]], rounds: int = 15, seconds: float = 0.02) -> dict[str, Timing]:
+def interleave(
+    functions: Mapping[str, Callable[[], Any]], rounds: int = 15, seconds: float = 0.02
+) -> dict[str, Timing]:
     """In each round, each function is called for about ``seconds``."""
-    calls = {name: max(1, int(seconds / min(_time(function, 1) for _ in range(3)))) for name, function in functions.items()}
+    calls = {
+        name: max(1, int(seconds / min(_time(function, 1) for _ in range(3)))) for name, function in functions.items()
+    }
     samples: dict[str, list[float]] = {name: [] for name in functions}
     gc.collect()
     for _ in range(rounds):

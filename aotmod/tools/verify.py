@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .. import api, dispatch
-from .copies import Subject, same_random_state, walk
+from ..runtime.randomness import same_random_state
+from .copies import Subject, walk
 from .report import Report, count, table
 
 # The largest error allowed, as a share of the largest magnitude in eager's tensor.
@@ -67,7 +68,9 @@ def verify(module: Any, /, *args: Any, **kwargs: Any) -> Verification:
         floor = 1e-2 * max(map(_magnitude, expected.values()), default=0) if kind == "gradient" else 0
         for path in expected | actual:
             a, b = expected.get(path, _ABSENT), actual.get(path, _ABSENT)
-            untouched = kind == "side effect" and not any(_compare(before.get(path, _ABSENT), value, 0)[0] for value in (a, b))
+            untouched = kind == "side effect" and not any(
+                _compare(before.get(path, _ABSENT), value, 0)[0] for value in (a, b)
+            )
             if not untouched and not (path.startswith("type(") and a == b):
                 comparisons.append(Comparison(kind, path, *_compare(a, b, floor)))
     return Verification(comparisons, api.stats().eager_calls - start)
@@ -77,11 +80,15 @@ _ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
 
 
 def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
-    return {path: value.detach().clone() if isinstance(value, torch.Tensor) else value for path, value in values.items()}
+    return {
+        path: value.detach().clone() if isinstance(value, torch.Tensor) else value for path, value in values.items()
+    }
 
 
 def _observe(subject: Subject) -> tuple[dict[str, Any], ...]:
-    inputs = {path: leaf for path, leaf in subject.state().items() if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
+    inputs = {
+        path: leaf for path, leaf in subject.state().items() if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+    }
     outputs = dict(walk(subject(), "result", {}))
     state = subject.state()
     observed = _snapshot(outputs), _snapshot(state)
@@ -100,19 +107,27 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _magnitude(value: Any) -> float:
-    return float(_dense(value).nan_to_num(0, 0, 0).abs().max()) if isinstance(value, torch.Tensor) and value.numel() else 0
+    return (
+        float(_dense(value).nan_to_num(0, 0, 0).abs().max()) if isinstance(value, torch.Tensor) and value.numel() else 0
+    )
 
 
 def _compare(wanted: Any, got: Any, floor: float) -> tuple[float, str]:
     def summary(value: Any) -> str:
-        return f"a {value.dtype} tensor of shape {tuple(_dense(value).shape)}" if isinstance(value, torch.Tensor) else repr(value)
+        return (
+            f"a {value.dtype} tensor of shape {tuple(_dense(value).shape)}"
+            if isinstance(value, torch.Tensor)
+            else repr(value)
+        )
 
     if summary(wanted) != summary(got):
         return math.inf, f"is {summary(got):.80}, and in eager {summary(wanted):.80}"
     if not isinstance(wanted, torch.Tensor) or not wanted.numel():
         return 0, "is equal"
     a, b = _dense(wanted), _dense(got)
-    error = float(torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max())
+    error = float(
+        torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max()
+    )
     autocast = torch.is_autocast_enabled(wanted.device.type) and wanted.is_floating_point()
     dtype = torch.get_autocast_dtype(wanted.device.type) if autocast else wanted.dtype.to_real()
     allowed = TOLERANCE.get(dtype, 0) * max(_magnitude(wanted), floor)

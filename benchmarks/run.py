@@ -1,0 +1,110 @@
+"""Run the benchmarks, each in a process of its own, and write a table, JSON and a chart to benchmarks/out/.
+
+python benchmarks/run.py [calls decoding layers shapes start]
+"""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+from harness import Result, Target
+
+HERE = Path(__file__).parent
+OUT = HERE / "out"
+NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
+
+
+def measure(name):
+    import torch
+
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    results = [dataclasses.asdict(result) for result in importlib.import_module(f"bench_{name}").run()]
+    (OUT / f"{name}.json").write_text(json.dumps(results))
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def tables(results):
+    lines = ["| Work | Unit | aotmod | Others |", "|---|---|--:|---|"]
+    for result in results:
+        others = "; ".join(f"{name} {number(value)}" for name, value in result.values.items() if name != "aotmod")
+        ours = number(result.values["aotmod"]) if "aotmod" in result.values else ""
+        lines.append(f"| {result.title} | {result.unit} | {ours} | {others} |")
+    lines += ["", "| Work | Measure | Result | Target | |", "|---|---|--:|--:|---|"]
+    for result in results:
+        for target in result.targets:
+            bound = f"{'≥' if target.at_least else '≤'} {target.bound}"
+            lines.append(
+                f"| {result.title} | {target.text} | {number(target.value)} | {bound} | {'met' if target.met else 'MISSED'} |"
+            )
+    return "\n".join(lines) + "\n"
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    races, growth = ([result for result in results if result.group == group] for group in ("peers", "growth"))
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    axes = figure.subplot_mosaic([[0, 1, "growth"], [2, 3, "growth"]], width_ratios=[1, 1, 1.3])
+    for index, result in enumerate(races):
+        names = sorted(result.values, key=result.values.get, reverse=True)
+        values = [result.values[name] for name in names]
+        bars = axes[index].barh(names, values, color=["tab:orange" if name == "aotmod" else "silver" for name in names])
+        axes[index].bar_label(bars, map(number, values), padding=2, fontsize=9)
+        axes[index].set(xlim=(0, values[0] * 1.3), xticks=[], xlabel="µs a call")
+        axes[index].set_title(result.title, fontsize=10)
+    sizes = [result.title.split()[2].rstrip(",") for result in growth]
+    for name, colour in (("aotmod", "tab:orange"), ("torch.compile", "tab:blue"), ("ONNX Runtime", "tab:gray")):
+        axes["growth"].plot(sizes, [r.values["eager"] / r.values[name] for r in growth], "o-", label=name, color=colour)
+    axes["growth"].axhline(1, color="black", linewidth=0.5)
+    axes["growth"].set(ylabel="times as fast as eager", xlabel="batch x length x width")
+    axes["growth"].set_title("The gain fades as a Block grows", fontsize=10)
+    axes["growth"].tick_params(axis="x", labelrotation=30)
+    axes["growth"].legend()
+    for panel in axes.values():
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="run only these; the report keeps the last results of the others")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    OUT.mkdir(exist_ok=True)
+    if options.measure:
+        return measure(options.measure)
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"no benchmark is called {', '.join(unknown)}. There are: {', '.join(NAMES)}")
+    names = options.names or NAMES
+    for index, name in enumerate(names, 1):
+        print(f"[{index}/{len(names)}] {name}", file=sys.stderr, flush=True)
+        subprocess.run(
+            [sys.executable, __file__, "--measure", name], check=True, env={**os.environ, "AOTMOD_NO_CACHE": "1"}
+        )
+    data = [
+        entry
+        for name in NAMES
+        if (OUT / f"{name}.json").exists()
+        for entry in json.loads((OUT / f"{name}.json").read_text())
+    ]
+    results = [Result(**{**entry, "targets": [Target(**target) for target in entry["targets"]]}) for entry in data]
+    (OUT / "results.json").write_text(json.dumps(data, indent=1))
+    (OUT / "results.md").write_text(tables(results))
+    if any(result.group for result in results):
+        chart(results, OUT / "chart.png")
+    print(tables(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""What cannot be checked or replayed runs eagerly, once warned of, and never wrongly."""
+
+import ctypes
+import logging
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import aotmod
+from helpers import close, compile, counts, lenient
+
+X = torch.tensor([1.0, 2.0])
+OUTSIDE, TOTAL = [], 0
+
+
+@torch.library.custom_op("tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+def count_globally(x):
+    global TOTAL
+    TOTAL += 1
+    return x
+
+
+def swallow_everything(x):
+    try:
+        return x * x.sum().item()
+    except BaseException:
+        return x * 0
+
+
+CAUSES = {
+    "draws a Python or NumPy random number": [lambda x: x * random.random(), lambda x: x * np.random.rand()],
+    "prints": [lambda x: print("hello") or x],
+    "branches on a tensor's value": [lambda x: x if x.sum() > 0 else -x],
+    "reads a tensor's value": [lambda x: x * x.tolist()[0], swallow_everything],
+    "size depends on values": [lambda x: x[x > 1]],
+    "calls time.time": [lambda x: x + (time.time() < 0), lambda x: logging.getLogger("tests").error("hello") or x],
+    "changes global OUTSIDE": [lambda x: OUTSIDE.append(x) or x],
+    "assigns to the outer variable TOTAL": [count_globally],
+    "(?s)tests.opaque.*no fake kernel.*register_fake": [lambda x: opaque(x)],
+    "(?s)memory.*torch.library.custom_op": [lambda x: x * ctypes.c_float.from_address(x.data_ptr()).value],
+    "manual_seed": [lambda x: torch.manual_seed(1) and x],
+}
+
+
+@pytest.mark.parametrize("cause, function", [(cause, f) for cause, functions in CAUSES.items() for f in functions])
+def test_it_runs_eagerly_with_one_warning_and_no_further_trace(cause, function):
+    def play(run):
+        random.seed(0), np.random.seed(0), OUTSIDE.clear()
+        return [run(X) for _ in range(6)], len(OUTSIDE), random.random(), np.random.rand()
+
+    wanted = play(function)
+    with pytest.warns(aotmod.EagerFallbackWarning, match=cause) as caught:
+        close(play(lenient(function)), wanted)
+    assert len(caught) == 1 and f"{__file__}:" in str(caught[0].message) and caught[0].filename == __file__
+    assert aotmod.stats().eager_calls == 6 and aotmod.stats().traces <= 2
+    with pytest.raises(aotmod.CompileError, match=cause):
+        compile(function)(X)
+
+
+@pytest.mark.parametrize("make", [X.to_sparse, lambda: torch.nested.nested_tensor([X, X[:1]]), X.to_mkldnn])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_unusual_tensors_run_eagerly_beside_a_compiled_variant(make):
+    compiled = lenient(lambda x: x * 2)
+    close(compiled(X), X * 2)
+    with pytest.warns(aotmod.EagerFallbackWarning, match="not a plain dense tensor"):
+        out = compiled(make())
+    close(out.unbind()[0] if out.is_nested else out.to_dense(), X * 2)
+    assert (aotmod.stats().builds, aotmod.stats().eager_calls) == (1, 1)
+
+
+def test_a_fallback_ends_when_its_cause_does():
+    class Debugged(nn.Module):
+        debug = True
+
+        def forward(self, x, scale):
+            if self.debug:
+                print(scale)
+            return x * scale
+
+    layer = lenient(Debugged())
+    with pytest.warns(aotmod.EagerFallbackWarning, match="prints"):
+        for step in range(40):
+            layer(X, step + 0.5)
+    layer.debug = False
+    close(layer(X, 3.0), X * 3)
+    assert vars(aotmod.stats()) == {"traces": 3, "builds": 1, "disk_hits": 0, "eager_calls": 40}
+
+
+def test_a_write_to_a_class_is_undone_after_the_trace_and_made_by_the_eager_call():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x
+
+    layer = lenient(Counting())
+    with pytest.warns(aotmod.EagerFallbackWarning, match="Counting.calls"):
+        layer(X), layer(X)
+    assert Counting.calls == 2
+
+
+@pytest.mark.parametrize("wrap", [compile, lenient])
+def test_the_users_own_error_is_eagers_with_no_warning(wrap):
+    layer = wrap(nn.Linear(3, 3))
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+        layer(X)
+    layer(torch.ones(3))
+    assert counts()[1] == 1
+
+
+def test_a_backend_that_fails_is_a_fallback():
+    def broken(graph_module, example_inputs):
+        raise NotImplementedError("no kernels today")
+
+    with pytest.warns(aotmod.EagerFallbackWarning, match="no kernels today"):
+        close(lenient(lambda x: x + 1, backend=broken)(X), X + 1)
+
+
+def test_transforms_run_eagerly_and_then_compiled_calls_resume():
+    compiled = lenient(lambda x: x.sin())
+    compiled(X)
+    with pytest.warns(aotmod.EagerFallbackWarning, match="torch.func transform"):
+        close(torch.func.jacrev(compiled)(X), X.cos().diag())
+    with pytest.warns(aotmod.EagerFallbackWarning, match="forward-mode"), torch.autograd.forward_ad.dual_level():
+        close(
+            torch.autograd.forward_ad.unpack_dual(compiled(torch.autograd.forward_ad.make_dual(X, X))).tangent,
+            X * X.cos(),
+        )
+    compiled(X)
+    assert (aotmod.stats().traces, aotmod.stats().eager_calls) == (1, 2)
+
+
+def test_the_default_device_is_guarded():
+    compiled = compile(lambda x: (x + 1, torch.ones(2).device.type))
+    with torch.device("cpu"):
+        assert compiled(X)[1] == "cpu"
+    with torch.device("meta"):
+        assert compiled(X)[1] == "meta"
+    assert compiled(X)[1] == "cpu" and counts()[0] == 3

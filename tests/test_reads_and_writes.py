@@ -1,0 +1,314 @@
+"""What forward reads is checked on every call, and what it writes is replayed."""
+
+import collections
+import contextvars
+import copy
+import dataclasses
+import enum
+import functools
+import os
+import threading
+import types
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import aotmod
+from aotmod.tools.copies import walk
+from helpers import close, compile, counts
+
+X = torch.tensor([1.0, 2.0])
+
+
+class Holder(nn.Module):
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        vars(self).update(attributes)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Plain:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Slotted:
+    __slots__ = ("k", "out")
+
+    def __init__(self, k):
+        self.k = k
+
+
+class AttributeDict(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+class OwnDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Renaming(Plain):
+    def __getattribute__(self, name):
+        return super().__getattribute__("k" if name == "alias" else name)
+
+
+@dataclasses.dataclass
+class Config:
+    k: float
+    more: list = dataclasses.field(default_factory=list)
+
+
+def a_class(k):
+    return type("Settings", (), {"k": k})
+
+
+def with_k(target, k):
+    target.k = k
+    return target
+
+
+def a_tensor(k):
+    return with_k(torch.zeros(1), k)
+
+
+def an_enum_member(k):
+    return with_k(enum.Enum("Mode", "fast").fast, k)
+
+
+def set_k(o):
+    o.k = 5.0
+
+
+# What the module holds as `o`, how forward reads it, and how it is then changed.
+READS = {
+    "object": (lambda: Plain(k=2.0), lambda o: o.k, set_k),
+    "slots": (lambda: Slotted(2.0), lambda o: o.k, set_k),
+    "namespace": (lambda: types.SimpleNamespace(k=2.0), lambda o: o.k, set_k),
+    "class": (lambda: a_class(2.0), lambda o: o.k, set_k),
+    "class_in_a_tuple": (lambda: (a_class(2.0),), lambda o: o[0].k, lambda o: set_k(o[0])),
+    "python_module": (lambda: with_k(types.ModuleType("settings"), 2.0), lambda o: o.k, set_k),
+    "function": (lambda: with_k(lambda: 0, 2.0), lambda o: o.k, set_k),
+    "thread_local": (lambda: with_k(threading.local(), 2.0), lambda o: o.k, set_k),
+    "enum_member": (lambda: an_enum_member(2.0), lambda o: o.k, set_k),
+    "tensor_attribute": (lambda: a_tensor(2.0), lambda o: getattr(o, "k", 0), set_k),
+    "absent_attribute": (Plain, lambda o: getattr(o, "k", 2.0), set_k),
+    "own_getattribute": (lambda: Renaming(k=2.0), lambda o: o.alias, set_k),
+    "past_the_hooks": (lambda: Plain(k=2.0), lambda o: object.__getattribute__(o, "k"), set_k),
+    "copied": (lambda: Plain(k=2.0), lambda o: copy.copy(o).k + copy.deepcopy(o).k, set_k),
+    "asdict": (lambda: Config(2.0), lambda o: dataclasses.asdict(o)["k"], set_k),
+    "dict_subclass": (lambda: AttributeDict(k=2.0), lambda o: o.k, set_k),
+    "dict_order": (lambda: {"a": 2.0, "b": 3.0}, lambda o: next(iter(o.values())), lambda o: o.update(a=o.pop("a"))),
+    "dict_key": (dict, lambda o: 2 if "k" in o else 3, lambda o: o.update(k=None)),
+    "list_length": (lambda: [0], len, lambda o: o.append(0)),
+    "list_end": (lambda: [2.0], lambda o: o[-1], lambda o: o.append(5.0)),
+    "container_type": (lambda: Plain(c=[1]), lambda o: 2 if type(o.c) is list else 3, lambda o: setattr(o, "c", (1,))),
+    "identity": (lambda: Plain(a=[], b=[]), lambda o: 2 if o.a is o.b else 3, lambda o: setattr(o, "b", o.a)),
+    "set_member": (lambda: set(range(10_000)), lambda o: 2 if 7 in o else 3, lambda o: o.remove(7)),
+    "whole_set": (lambda: {1, 2}, sum, lambda o: o.add(3)),
+    "deque": (lambda: collections.deque([2.0]), lambda o: o[0], lambda o: o.appendleft(5.0)),
+    "context_variable": (lambda: contextvars.ContextVar("k", default=2.0), lambda o: o.get(), lambda o: o.set(5.0)),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_change_to_what_was_read_is_seen(name):
+    make, read, change = READS[name]
+    layer = Holder(lambda self, x: x * read(self.o), o=make())
+    compiled = compile(layer)
+    before = compiled(X)
+    close(compiled(X), layer(X))
+    assert counts() == (1, 1)
+    change(layer.o)
+    close(compiled(X), layer(X))
+    assert not torch.equal(before, compiled(X)) and counts()[0] == 2
+
+
+def test_the_environment_is_guarded_through_a_local_import(monkeypatch):
+    def scaled(x):
+        from os import environ
+
+        return x * int(environ.get("AOTMOD_TEST_SCALE", "2"))
+
+    compiled = compile(scaled)
+    close(compiled(X), X * 2)
+    monkeypatch.setitem(os.environ, "AOTMOD_TEST_SCALE", "3")
+    close(compiled(X), X * 3)
+    assert counts() == (2, 2)
+
+
+def test_what_an_lru_cache_remembers_is_guarded():
+    source = [2.0]
+    remembered = functools.lru_cache(lambda: source[0])
+    compiled = compile(lambda x: x * remembered())
+    close(compiled(X), X * 2)
+    source[0] = 3.0
+    close(compiled(X), X * 2)
+    remembered.cache_clear()
+    close(compiled(X), X * 3)
+    assert counts() == (2, 2)
+
+
+def test_a_changing_int_still_matches_int():
+    def pick(x, value):
+        match value:
+            case int():
+                return x * value
+        return -x
+
+    compiled = compile(pick)
+    for value in (1, 2, 3):
+        close(compiled(X, value), X * value)
+    assert counts()[1] == 3
+
+
+def set_out(o, x):
+    o.out = x * 2
+
+
+def rotate(o, x):
+    o.append(x * o.pop(0))
+
+
+def cycle(o, x):
+    o.child = Plain(parent=o, values=[x + 1])
+    o.child.me = o.child
+
+
+WRITES = {
+    "attribute": (Plain, set_out),
+    "slot": (lambda: Slotted(1), set_out),
+    "namespace": (types.SimpleNamespace, set_out),
+    "dict_subclass": (AttributeDict, set_out),
+    "own_dict": (OwnDict, set_out),
+    "thread_local": (threading.local, set_out),
+    "deleted": (lambda: Plain(k=1), lambda o, x: delattr(o, "k") if hasattr(o, "k") else set_k(o)),
+    "counter": (lambda: {"n": 0}, lambda o, x: o.update(n=o["n"] + 1)),
+    "popped": (lambda: {"k": 1}, lambda o, x: o.setdefault("k", x + bool(o)) if o.pop("k", None) is None else bool(o)),
+    "defaultdict": (lambda: collections.defaultdict(list), lambda o, x: o["seen"].append(x + 1)),
+    "appended": (list, lambda o, x: o.append(x + 1) or o[-1]),
+    "rotated": (lambda: [1.0, 2.0], rotate),
+    "deque": (lambda: collections.deque(maxlen=2), lambda o, x: o.append(x + 1)),
+    "set": (set, lambda o, x: o.add(len(o))),
+    "new_objects": (Plain, cycle),
+}
+
+
+def snapshot(value):
+    extra = vars(value) if isinstance(value, threading.local) else sorted(value) if isinstance(value, set) else None
+    return [
+        (path, leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf) for path, leaf in walk((value, extra), "", {})
+    ]
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_writes_are_replayed_and_tracing_leaves_no_mark(name):
+    make, write = WRITES[name]
+
+    def run(o, x):
+        return write(o, x), x + 1
+
+    ours, theirs = make(), make()
+    compiled = compile(run, example_inputs=(ours, X))
+    for step in range(4):
+        assert snapshot(ours) == snapshot(theirs)
+        assert snapshot(compiled(ours, X + step)) == snapshot(run(theirs, X + step))
+    assert counts()[1] > 0
+
+
+def test_layers_that_differ_only_in_their_slot_share_one_trace():
+    def update(self, x):
+        self.cache[self.index] = self.cache[self.index] + x
+        return x * 2
+
+    cache = [torch.zeros(2) for _ in range(50)]
+    layers = [compile(Holder(update, cache=cache, index=index)) for index in range(50)]
+    for index, layer in enumerate(layers):
+        layer(X * index)
+    close(cache, [X * index for index in range(50)])
+    assert counts() == (1, 1) and len(aotmod.explain(layers[0], guards=True).variants[0].guards) < 50
+
+
+def test_a_huge_cyclic_graph_costs_only_what_is_read():
+    nodes = [Plain(k=2.0, array=bytearray(1)) for _ in range(100_000)]
+    for node in nodes:
+        node.everything = nodes
+    compiled = compile(lambda node, x: x * node.everything[5].everything[7].k)
+    close(compiled(nodes[0], X), X * 2)
+    assert counts() == (1, 1) and len(aotmod.explain(compiled, guards=True).variants[0].guards) < 50
+
+
+@pytest.mark.parametrize("text", ["a'] or 1/0 or ['", '"""\nraise SystemExit', "{0} s0 \\", "class", "größe 名"])
+def test_a_users_text_never_becomes_code(text):
+    def run(o, x, **named):
+        setattr(o, text, {text: x * getattr(o, text) + named[text]})
+        return text
+
+    run.__qualname__, o = text, Plain(**{text: 2.0})
+    assert compile(run)(o, X, **{text: X}) == text
+    close(getattr(o, text)[text], X * 3)
+    assert counts() == (1, 1)
+
+
+def test_tracing_restores_classes_and_globals():
+    classes, names = [dict(vars(cls)) for cls in (Holder, Plain, nn.Linear)], set(globals())
+    compile(Holder(lambda self, x: self.o.f(x) * len(x) * isinstance(x, torch.Tensor), o=Plain(f=nn.Linear(2, 2))))(X)
+    assert classes == [dict(vars(cls)) for cls in (Holder, Plain, nn.Linear)] and names == set(globals())
+    assert counts() == (1, 1)
+
+
+SHIFT = 0.0
+
+
+class Stateful(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.proj, self.norm, self.act = nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh()
+        self.config, self.history, self.calls = {"scales": [1.0]}, [], 0
+
+    def forward(self, x):
+        self.calls += 1
+        h = self.act(self.norm(self.proj(x))) * self.config["scales"][-1] * self.gain + SHIFT
+        self.history.append(h.detach())
+        return h
+
+
+CHANGES = [
+    lambda m, v: m.config["scales"].append(v),
+    lambda m, v: setattr(m, "config", {"scales": [v]}),
+    lambda m, v: setattr(m, "gain", v),
+    lambda m, v: setattr(Stateful, "gain", v),
+    lambda m, v: globals().update(SHIFT=v),
+    lambda m, v: setattr(m, "act", nn.LeakyReLU(v)),
+    lambda m, v: setattr(m.proj, "weight", nn.Parameter(torch.full((2, 2), v) + torch.eye(2))),
+    lambda m, v: setattr(m.proj, "bias", None),
+    lambda m, v: m.norm.train(v > 1),
+    lambda m, v: m.proj.weight.data.mul_(v),
+    lambda m, v: m.proj.requires_grad_(v > 1),
+    lambda m, v: m.act.register_forward_hook(lambda module, args, out: out + v),
+    lambda m, v: m.history.clear(),
+]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(st.sampled_from(CHANGES), st.sampled_from([0.5, 2.0])), min_size=4, max_size=6))
+def test_random_changes_between_calls_always_agree_with_eager(changes):
+    eager = Stateful()
+    compiled = compile(copy.deepcopy(eager))
+    try:
+        for change, value in changes:
+            change(eager, value), change(compiled, value)
+            x = torch.randn(6, 2)
+            close(*([m(x), m.calls, m.history, list(m.buffers())] for m in (compiled, eager)), 1e-3)
+    finally:
+        Stateful.gain, globals()["SHIFT"] = 1.0, 0.0
+    assert counts()[1] > 0
