@@ -67,7 +67,7 @@ def compile_layers(model: Model, *, select: Any = None, **options: Any) -> Model
     if not layers:
         classes = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
         raise ValueError(
-            f"{'select picks no layer' if select else 'there is no stack of repeated layers'} in {type(model).__name__}. "
+            f"{'select picks no layer' if select else 'there is no stack of layers'} in {type(model).__name__}. "
             f"Name the layers with select=LayerClass, a tuple of classes or a predicate. The model has: {classes}."
         )
     for layer in layers:
@@ -104,7 +104,7 @@ def call_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
             (own, None, args, kwargs)
             if own
             else (twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)
-        )  # type: ignore[attr-defined]
+        )
     function = twin.uncompiled(target)
     return (
         (function, args[0], args[1:], kwargs)
@@ -156,7 +156,7 @@ def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
     """Each compiled layer or function in ``compiled``: its name, its site, and what the site knows of it."""
     if isinstance(compiled, nn.Module):
         for name, module in compiled.named_modules():
-            forward = twin.original_class(module).forward  # type: ignore[attr-defined]
+            forward = twin.original_class(module).forward
             if site := twin.site_of(module) or twin.site_of(forward):
                 caller = site.callers.get(id(module)) or site.callers.get(id(twin.own_forward(module)))
                 yield name or type(module).__name__, site, caller or Caller()

@@ -139,7 +139,7 @@ class Site:
         fallback = found if isinstance(found, Fallback) else found.fallback
         if fallback:
             self._announce(fallback)
-        return None if fallback else found  # type: ignore[return-value]
+        return None if fallback else found
 
     def caller(self, fn: Any, owner: Any) -> Caller:
         key = fn if owner is None else owner

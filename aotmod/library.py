@@ -22,6 +22,8 @@ from .runtime.kernels import Executable, accepts
 from .store import cache, fingerprint
 from .store.archive import Archive
 
+MAX_BUILDS = 8  # of one computation, each for the sizes that the backend assumed
+
 log = logging.getLogger("aotmod")
 
 lock = threading.RLock()  # held on a miss: torch's tracers are not safe from two threads
@@ -111,6 +113,11 @@ def executable_for(
             "aotmod found no C++ compiler, so it uses the slower aten backend. Install g++ or clang++ (on Debian or "
             "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX.",
             RuntimeWarning,
+        )
+        return executable_for(key, symbols, dataclasses.replace(options, backend="aten"), name, computation)
+    if backend != "aten" and sum(build.backend == backend_name for build in _builds[key]) >= MAX_BUILDS:
+        warn_once(
+            f"{backend_name} needs a new build of {name} for each size, so further sizes use aten.", RuntimeWarning
         )
         return executable_for(key, symbols, dataclasses.replace(options, backend="aten"), name, computation)
     computation = dataclasses.replace(computation, graph=dataclasses.replace(computation.graph, hints=list(symbols)))

@@ -100,7 +100,8 @@ def _check_lengths(inputs: _Tree, dim: int) -> None:
         length = inputs.tensors[0].shape[dim]
         if x.shape[dim] != length:
             raise ValueError(
-                f"scan: {inputs.path(0)} has length {length} along dim {dim}, but {inputs.path(index)} has {x.shape[dim]}"
+                f"scan: {inputs.path(0)} has length {length} along dim {dim}, "
+                f"but {inputs.path(index)} has {x.shape[dim]}"
             )
         if length == 0:
             raise ValueError(

@@ -18,15 +18,16 @@ def _kind(module: nn.Module) -> Any:
 
 
 def is_callable_layer(module: nn.Module) -> bool:
-    return original_class(module).forward is not nn.Module.forward  # type: ignore[attr-defined]
+    return original_class(module).forward is not nn.Module.forward
 
 
 def is_stack(module: nn.Module) -> bool:
     """Whether ``compile`` goes layer by layer: for a list, or a plain Sequential that repeats one kind of block."""
     if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return not is_callable_layer(module)
-    plain = isinstance(module, nn.Sequential) and original_class(module).forward is nn.Sequential.forward  # type: ignore[attr-defined]
-    return plain and len(module) > 1 and len(set(map(_kind, module))) == 1  # type: ignore[arg-type]
+    if not isinstance(module, nn.Sequential) or original_class(module).forward is not nn.Sequential.forward:
+        return False
+    return len(module) > 1 and len({_kind(layer) for layer in module}) == 1
 
 
 def _repeated(container: nn.Module) -> list[nn.Module]:

@@ -30,7 +30,7 @@ def site_of(compiled: Any) -> Site | None:
     return _functions.get(compiled) if type(compiled) is types.FunctionType else None
 
 
-def original_class(module: nn.Module) -> type:
+def original_class(module: nn.Module) -> Any:
     return vars(type(module)).get("__aotmod_base__", type(module))
 
 
@@ -56,7 +56,7 @@ def compile_function(function: Callable[..., Any], options: Options, site: Site 
 
 
 def uncompiled(function: Any) -> Any:
-    return function.__wrapped__ if type(function) is types.FunctionType and function in _functions else function
+    return function.__wrapped__ if not isinstance(function, nn.Module) and site_of(function) else function
 
 
 def _leads_to_compiled(function: Any, depth: int = 4) -> bool:
@@ -123,7 +123,8 @@ class _Quiet:
 
 def _twin_class(base: Any, options: Options) -> type:
     key = (id(base), *options.key())
-    if cls := _classes.get(key):
+    cls: Any = _classes.get(key)
+    if cls:
         return cls
     site = site_for(_name(base, ".forward"), options)
     calls, module_call = site.calls, nn.Module.__call__
@@ -180,7 +181,7 @@ def _twin_class(base: Any, options: Options) -> type:
     }
     if base.__call__ is module_call:
         namespace["__call__"] = __call__
-    meta = _forwarding(type(base))
+    meta = _forwarding(base.__class__)
     cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(
         meta, base.__name__, (_Quiet, base), namespace
     )
@@ -196,12 +197,12 @@ def _original(twin: nn.Module) -> nn.Module | None:
 
 
 @functools.cache
-def _forwarding(meta: type) -> type:
+def _forwarding(meta: Any) -> Any:
     """A metaclass under which ``type(twin).count += 1`` changes the original class."""
 
     def __setattr__(cls: Any, name: str, value: Any) -> None:
         base = vars(cls).get("__aotmod_base__")
-        meta.__setattr__(base if base and not name.startswith(("__", "_abc_")) else cls, name, value)  # type: ignore[call-arg]
+        meta.__setattr__(base if base and not name.startswith(("__", "_abc_")) else cls, name, value)
 
     return type(meta.__name__, (meta,), {"__setattr__": __setattr__})
 

@@ -44,9 +44,8 @@ def tables(results):
     for result in results:
         for target in result.targets:
             bound = f"{'≥' if target.at_least else '≤'} {target.bound}"
-            lines.append(
-                f"| {result.title} | {target.text} | {number(target.value)} | {bound} | {'met' if target.met else 'MISSED'} |"
-            )
+            verdict = "met" if target.met else "MISSED"
+            lines.append(f"| {result.title} | {target.text} | {number(target.value)} | {bound} | {verdict} |")
     return "\n".join(lines) + "\n"
 
 

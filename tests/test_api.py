@@ -232,7 +232,8 @@ def test_without_a_cpp_compiler_it_warns_once_and_uses_aten(tmp_path):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             right = [torch.allclose(aotmod.compile(layer)(x[:n]), layer(x[:n]), atol=1e-6) for n in (3, 1)]
-        print(json.dumps([right, [str(w.message) for w in caught if "compiler" in str(w.message)], vars(aotmod.stats())]))
+        warned = [str(w.message) for w in caught if "compiler" in str(w.message)]
+        print(json.dumps([right, warned, vars(aotmod.stats())]))
     """
     right, warned, stats = run_python(code, tmp_path, PATH="", CXX="no-such-compiler")
     assert all(right) and len(warned) == 1 and "apt install g++" in warned[0]

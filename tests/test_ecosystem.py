@@ -89,7 +89,8 @@ DISTRIBUTED = """
     from torch.distributed.fsdp import fully_shard
 
     rank = int(os.environ["RANK"])
-    torch.distributed.init_process_group("gloo", init_method="file://" + os.path.abspath("meeting"), rank=rank, world_size=2)
+    meeting = "file://" + os.path.abspath("meeting")
+    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
 
     def shard(model):

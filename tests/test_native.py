@@ -119,3 +119,15 @@ def test_calls_show_in_the_profiler_by_name():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(x)
     assert "aotmod::Scale.forward" in [event.name for event in profile.events()] and counts() == (1, 1)
+
+
+def test_special_values_and_a_zero_divisor_behave_as_in_eager():
+    def run(x, a, b):
+        return x * 0, torch.div(a, b, rounding_mode="trunc"), a.fmod(b)
+
+    compiled, x = compile(run, backend="inductor"), torch.tensor([torch.nan, torch.inf, 1])
+    a, b = torch.tensor([7, -7, 7, -7, -6]), torch.tensor([2, 2, -2, -2, 3])
+    close(compiled(x, a, b), run(x, a, b))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(x, a, b * 0)
+    assert counts() == (1, 1)

@@ -107,3 +107,21 @@ def test_a_step_with_a_side_effect_runs_eagerly():
 def test_bad_input_names_the_part_and_both_values(wrap, step, xs, words):
     with pytest.raises((ValueError, TypeError), match=words):
         wrap(lambda init, xs: aotmod.scan(step, init, xs))({"h": torch.zeros(2)}, xs)
+
+
+def test_a_cast_in_the_step(backend):
+    def run(scan, xs, weight):
+        return scan(lambda h, x: ((x > 0).float() * h + weight * x, h.double()), xs[0], xs)
+
+    inputs = torch.randn(3, 2, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    same_training(compile(lambda *a: run(aotmod.scan, *a), backend=backend), lambda *a: run(reference, *a), *inputs)
+    assert counts() == (1, 1)
+
+
+def test_a_dropped_output_adds_nothing_to_the_gradients():
+    def run(scan, xs, weight):
+        return scan(lambda h, x: (h + x, (h * weight).square().sum().sqrt()), torch.zeros(4), xs)[0]
+
+    inputs = torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    same_training(compile(lambda *a: run(aotmod.scan, *a)), lambda *a: run(reference, *a), *inputs)
+    assert counts() == (1, 1)

@@ -9,6 +9,7 @@ from torch import nn
 
 import aotmod
 from aotmod.dispatch import MAX_VARIANTS
+from aotmod.library import MAX_BUILDS
 from helpers import close, compile, counts, lenient, same_training
 from layers import Block
 
@@ -46,6 +47,26 @@ def test_a_counter_needs_no_new_build(dynamic):
     for _ in range(30):
         layer(torch.randn(2))
     assert layer.calls == 30 and counts()[1] == 1
+
+
+def test_convolution_and_pooling_keep_the_length_symbolic():
+    layer = nn.Sequential(nn.Conv1d(2, 2, 3), nn.MaxPool1d(3, 2, padding=1))
+    compiled = compile(layer, dynamic=True)
+    for length in (10, 13, 23):
+        same_training(compiled, layer, torch.randn(2, 2, length))
+    assert counts() == (1, 1)
+
+
+def test_a_backend_that_needs_a_build_for_each_size_hands_over_to_aten():
+    def fixing(graph_module, example_inputs):
+        int(example_inputs[0])
+        return graph_module
+
+    compiled = compile(lambda x: x + 1, backend=fixing, dynamic=True)
+    with pytest.warns(RuntimeWarning, match="further sizes use aten"):
+        for length in range(2, 20):
+            close(compiled(torch.zeros(length)), torch.ones(length))
+    assert counts() == (1, MAX_BUILDS + 1)
 
 
 def test_a_size_passes_for_an_int():

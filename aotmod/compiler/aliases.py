@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def autograd_nodes(tensors: Sequence[torch.Tensor], stop: Any = None) -> Iterator[Any]:
     """The autograd graph behind some tensors, back to the inputs."""
-    pending, seen = [tensor.grad_fn for tensor in tensors], {None, stop}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None, stop}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from ..plan.constants import digest
 from ..plan.model import Build, Computation, Graph, Program
 from ..runtime import graphs
-from . import inductor, portable, scan, torch_api
+from . import inductor, portable, scan_loop, torch_api
 from .capture import is_random
 from .portable import Retraced
 
@@ -23,7 +23,7 @@ def make_build(computation: Computation, backend: Any, name: str, machine: dict[
     """``backend`` is "aten", "inductor" or a user's callable, and ``name`` says which."""
     keys = {key: f"{key}-{digest(name, machine)[:8]}" for key in computation.steps}  # kernels differ by backend
     steps = {keys[key]: graph for key, graph in computation.steps.items()}
-    scan.STEP_GRAPHS.update(steps)
+    scan_loop.STEP_GRAPHS.update(steps)
     nodes = [
         [n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0].startswith("aotmod.loop") else n
         for n in computation.graph.nodes
@@ -53,7 +53,7 @@ def _neutral_state() -> Iterator[None]:
 
 
 def _prepare_for_inductor(graph: Graph, output_count: int) -> Retraced:
-    retraced = Retraced(graph, torch_api.inductor_decompositions())
+    retraced = Retraced(graph, inductor.decompositions())
     with retraced.symbols.compiling():
         retraced.module = torch_api.simplify(retraced.module)
         _separate_outputs(retraced.module, output_count)
@@ -84,7 +84,7 @@ def _view_root(node: Node) -> Node:
 def _separate_outputs(module: GraphModule, count: int) -> None:
     """Simplifying can make an output share memory with an input, another output or a saved tensor. Undo that."""
     output = module.graph.output_node()
-    values = list(output.args[0])
+    values = torch_api.outputs_of(module)
     taken = {_view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]}
     for index, value in enumerate(values[:count]):
         root = _view_root(value)
@@ -99,7 +99,7 @@ def _separate_outputs(module: GraphModule, count: int) -> None:
 
 
 def _partition(graph: Graph, computation: Computation, for_inductor: bool) -> dict[str, Program]:
-    retraced = Retraced(graph, torch_api.inductor_decompositions() if for_inductor else None)
+    retraced = Retraced(graph, inductor.decompositions() if for_inductor else None)
     module, hints, count = retraced.module, retraced.symbols.hints, computation.output_count
     placeholders = module.graph.find_nodes(op="placeholder")
     first_gradient = len(hints) + computation.input_count
@@ -113,15 +113,15 @@ def _partition(graph: Graph, computation: Computation, for_inductor: bool) -> di
         elif is_random(node.target) or (node.target is operator.getitem and is_random(node.args[0].target)):
             tags.discard("recompute")
     output = module.graph.output_node()
-    outputs = list(output.args[0])
+    outputs = torch_api.outputs_of(module)
     output.args = ([*outputs[:count], *[None] * len(hints), *outputs[count:]],)
     module.recompile()
     with retraced.symbols.compiling():
         forward, backward = torch_api.partition(module, count, for_inductor)
 
-    saved_names = [node.name for node in forward.graph.output_node().args[0][count:]]
+    saved_names = [node.name for node in torch_api.outputs_of(forward)[count:]]
     _separate_outputs(forward, count)
-    results = forward.graph.output_node().args[0]
+    results = torch_api.outputs_of(forward)
     given = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     saved = {
         name: node for name, node in zip(saved_names, results[count:]) if isinstance(node.meta["val"], torch.Tensor)
@@ -131,6 +131,6 @@ def _partition(graph: Graph, computation: Computation, for_inductor: bool) -> di
     backward_inputs = [given[name] for name in saved] + [
         given.get(node.name, node) for node in placeholders[first_gradient:]
     ]
-    gradients = backward.graph.output_node().args[0][len(hints) :]
+    gradients = torch_api.outputs_of(backward)[len(hints) :]
     backward_graph, _ = portable.to_portable(backward, hints, backward_inputs, gradients)
     return {"forward": Program(forward_graph, retraced.guards()), "backward": Program(backward_graph)}

@@ -29,7 +29,7 @@ class Builtins:
         self.ids: dict[int, int] = {}  # the reads of objects whose id forward asked for, by that id
         self._installed: list[tuple[dict[str, Any], str]] = []
         self._patched: list[tuple[type, str, Any]] = []
-        overrides = {isinstance: self._isinstance, len: self._len, id: self._id, print: self._print}
+        overrides: dict[Any, Any] = {isinstance: self._isinstance, len: self._len, id: self._id, print: self._print}
         overrides |= {
             getattr: functools.partial(self._attribute, getattr),
             hasattr: functools.partial(self._attribute, hasattr),

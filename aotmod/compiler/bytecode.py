@@ -11,8 +11,9 @@ from typing import Any
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _MUTATORS = frozenset(
-    """append appendleft extend extendleft insert pop popleft popitem remove clear sort reverse rotate add discard update
-    setdefault move_to_end difference_update intersection_update symmetric_difference_update __setitem__ __delitem__""".split()
+    """append appendleft extend extendleft insert pop popleft popitem remove clear sort reverse rotate add discard
+    update setdefault move_to_end difference_update intersection_update symmetric_difference_update __setitem__
+    __delitem__""".split()
 )
 _SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "free", "CLASSDEREF": "free", "FAST": "local"}
 
@@ -65,7 +66,7 @@ def _instructions(code: types.CodeType) -> list[tuple[str, Any, int]]:
 
 @functools.lru_cache(maxsize=4096)
 def _analyse(code: types.CodeType, first_line: int) -> Analysis:
-    instructions = [*_instructions(code), *[("END", None, 0)] * 4]
+    instructions: list[tuple[str, Any, int]] = [*_instructions(code), *[("END", None, 0)] * 4]
     rebound = {(argument, line) for name, argument, line in instructions if name.startswith("STORE_")}
 
     def key_at(index: int) -> tuple[str, Any] | None:

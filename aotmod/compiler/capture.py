@@ -39,7 +39,7 @@ def capture(
     )
     placeholders = module.graph.find_nodes(op="placeholder")[count:]
     primals, tangents = placeholders[: len(inputs)], placeholders[len(inputs) :]
-    results = list(module.graph.output_node().args[0])
+    results = torch_api.outputs_of(module)
     output_count = len(results) - (count + len(inputs) if tangents else 0)
     gradients = results[output_count + count :]
     live = portable.live_nodes(module, results)

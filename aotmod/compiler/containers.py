@@ -90,7 +90,7 @@ class _Keys(KeysView[Any]):
         return reversed(list(self))
 
 
-class DictStandIn(StandIn, dict):  # type: ignore[type-arg]
+class DictStandIn(StandIn, dict):
     def find(self, key: Any) -> Any:
         plain_key = self._prepare(key)
         if not self._whole and plain_key not in self._known:
@@ -227,7 +227,7 @@ class DictStandIn(StandIn, dict):  # type: ignore[type-arg]
         return self
 
 
-class ListStandIn(StandIn, list):  # type: ignore[type-arg]
+class ListStandIn(StandIn, list):
     def _appended(self) -> int:
         return list.__len__(self) - len(self.real)
 
@@ -311,10 +311,10 @@ class ListStandIn(StandIn, list):  # type: ignore[type-arg]
         self._log({"__setitem__": "setitem", "__delitem__": "delitem"}.get(name, name), *args)
         return result
 
-    def sort(self, **_: Any) -> None:  # type: ignore[override]
+    def sort(self, *_: Any, **__: Any) -> None:
         self.observer.refuse("reorders a list in place", MOVE_OUT)
 
-    __imul__ = remove = lambda self, _: self.sort()  # type: ignore[assignment]
+    __imul__ = remove = sort  # type: ignore[assignment]
 
 
 class SetStandIn:

@@ -29,7 +29,13 @@ STACK_BYTES = 1 << 16
 _DTYPES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16".split()
 )
-_OPERATORS = {ast.Add: "({} + {})", ast.Sub: "({} - {})", ast.Mult: "({} * {})", ast.FloorDiv: "floor_div({}, {})", ast.Mod: "floor_mod({}, {})"}  # fmt: skip
+_OPERATORS = {
+    ast.Add: "({} + {})",
+    ast.Sub: "({} - {})",
+    ast.Mult: "({} * {})",
+    ast.FloorDiv: "floor_div({}, {})",
+    ast.Mod: "floor_mod({}, {})",
+}
 _MATMULS = {f"extern_kernels.{name}": name.endswith(("addmm", "baddbmm")) for name in ("mm", "bmm", "addmm", "baddbmm")}
 _ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ATTENTION_BACKWARD = _ATTENTION.replace(".default", "_backward.default")
@@ -47,7 +53,7 @@ class _Buffer:
 
 @dataclass
 class _Statement:
-    """``lines`` is its C++, in which a ``_Buffer`` stands for the allocation of that buffer. None if it stays Python."""
+    """``lines`` is its C++, where a (name, _Buffer) pair stands for an allocation. None if it stays Python."""
 
     node: ast.stmt
     lines: list[Any] | None = None
@@ -169,7 +175,7 @@ class Driver:
     def _assignment(self, statement: _Statement, index: int, name: str, value: Any) -> None:
         assert statement.lines is not None
         if called(value) == "empty_strided_cpu":
-            self._allocate(statement, name, *value.args[:2], ast.unparse(value.args[2]))
+            self._allocate(statement, name, value.args[0], value.args[1], ast.unparse(value.args[2]))
         elif called(value) in (_ATTENTION, _ATTENTION_BACKWARD):
             self._attention(statement, index, name, value)
         elif set(names_in(value)) - {"max", "min"} <= self._integers:
@@ -244,7 +250,8 @@ class Driver:
         statement.lines += [  # type: ignore[operator]
             "{",
             *(f"  View {key} = {text};" for key, (text, _) in views.items()),
-            f"  call.attention{'_backward' * backward}({{query, key, value, {mask}, {causal} != 0, {scale}}}, {', '.join(rest)});",
+            f"  Attention problem{{query, key, value, {mask}, {causal} != 0, {scale}}};",
+            f"  call.attention{'_backward' * backward}(problem, {', '.join(rest)});",
             "}",
         ]
         self._absorbed |= absorbed

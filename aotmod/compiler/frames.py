@@ -34,7 +34,7 @@ class Frames:
         self.functions = Functions(observer)
         self.variables = Variables(observer, self.functions)
         self.may_mutate = False  # some line that ran could change a container
-        self.memoised: set[types.CodeType] = set()  # the code behind each lru_cache that has been seen
+        self.memoised: set[Any] = set()  # the code behind each lru_cache that has been seen
         self.checkpoints = 0  # how many calls of torch.utils.checkpoint are under way
         self.checkpointed = False
         self.bypasses_hooks = False

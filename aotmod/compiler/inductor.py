@@ -8,6 +8,9 @@ import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from ..plan.model import Build, Graph
 from ..runtime import graphs, native
@@ -18,6 +21,26 @@ from .portable import Retraced
 log = logging.getLogger("aotmod")
 
 _CPP = Path(__file__).parent / "cpp"
+
+
+def decompositions() -> dict[Any, Any]:
+    """Inductor's own, and integer division that raises on a zero divisor. Only floor division does in its kernels."""
+
+    def is_integer(value: Any) -> bool:
+        return not (value.is_floating_point() or value.is_complex()) if torch.is_tensor(value) else type(value) is int
+
+    def divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+        if rounding_mode != "trunc" or not (is_integer(a) and is_integer(b) and torch.is_tensor(b)):
+            return NotImplemented
+        floor = torch.div(a, b, rounding_mode="floor")
+        return floor + ((floor < 0) & (floor * b != a))
+
+    def remainder(a: Any, b: Any) -> Any:
+        quotient = divide(a, b, rounding_mode="trunc")
+        return quotient if quotient is NotImplemented else a - quotient * b
+
+    aten = torch.ops.aten
+    return {**torch_api.inductor_decompositions(), aten.div.Tensor_mode: divide, aten.fmod.Tensor: remainder}
 
 
 def _cpp_source(name: str) -> str:

@@ -35,7 +35,6 @@ def lifted_graph(computation: Computation, paths: list[str], inputs: list[torch.
     module.recompile()
     module.input_paths, module.example_inputs = paths, tuple(inputs)
     legend = "".join(f"# {node.name}: {path}\n" for node, path in zip(placeholders, paths))
-    type(module).__str__ = type(module).__repr__ = lambda self: (
-        legend + self.code.strip()
-    )  # each has a class of its own
+    cls: Any = type(module)  # each GraphModule has a class of its own
+    cls.__str__ = cls.__repr__ = lambda self: legend + self.code.strip()
     return module

@@ -82,7 +82,7 @@ def to_portable(
                 text if isinstance(text, int) else symbol_refs.get(number) or add("size", [text, everything], {})
             )
         elif node.op == "get_attr":
-            constant = operator.attrgetter(node.target)(module)
+            constant = operator.attrgetter(str(node.target))(module)
             if type(constant) is not torch.Tensor:
                 raise NotImplementedError(f"a graph cannot hold a {type(constant).__name__}")
             with torch_api.without_modes():
@@ -99,11 +99,12 @@ def to_portable(
 
 
 def _name(target: Any) -> str:
+    function = getattr(target, "__name__", "")
     if isinstance(target, torch_api.OPERATORS):
         return torch_api.operator_name(target)
     for name, module in graphs.PYTHON_MODULES.items():
-        if getattr(module, target.__name__, None) is target:
-            return f"{name}:{target.__name__}"
+        if getattr(module, function, None) is target:
+            return f"{name}:{function}"
     raise NotImplementedError(f"a graph cannot hold a call of {target}")
 
 

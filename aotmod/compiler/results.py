@@ -20,7 +20,10 @@ from .raw import CONTAINERS
 if TYPE_CHECKING:
     from .observer import Observer
 
-_TORCHS_OWN = frozenset({"elem", "fake_mode", "fake_device", "_fake_device", "constant", "real_tensor", "_is_param", "pytype", "dispatch_keys", "_debug_trace"})  # fmt: skip
+
+def _users_attributes(tensor: torch.Tensor) -> list[str]:
+    names = sorted(vars(tensor).keys() - torch_api.FAKE_FIELDS)
+    return [name for name in names if not name.endswith(torch_api.FAKE_FIELD_ENDINGS)]
 
 
 class Results:
@@ -34,7 +37,7 @@ class Results:
         self._recipes: dict[int, tuple[list[Any], Any]] = {}
         with torch_api.without_function_modes():
             for fake in list(observer.tensors.fakes.values()):
-                if vars(fake).keys() - self._own_attributes(fake):
+                if _users_attributes(fake):
                     self._recipe(fake)
             writes = [
                 [action, ["read", read], *map(self._recipe, values)] for action, read, *values in observer.effects
@@ -44,9 +47,6 @@ class Results:
 
     def structure(self) -> Any:
         return self.made, self.effects, self.result
-
-    def _own_attributes(self, tensor: torch.Tensor) -> set[str]:
-        return {name for name in vars(tensor) if name in _TORCHS_OWN or name.endswith(("_memo", "_memo_vc", "_epoch"))}
 
     def _recipe(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -86,7 +86,7 @@ class Results:
             recipe = ["tensor", len(self.tensors)]
             self._recipes[id(tensor)] = recipe, tensor
             self.tensors.append(tensor)
-            for name in sorted(vars(tensor).keys() - self._own_attributes(tensor)):
+            for name in _users_attributes(tensor):
                 self.effects.append(["setitem", ["vars", recipe], ["const", name], self._recipe(vars(tensor)[name])])
         return self._recipes[id(tensor)][0]
 

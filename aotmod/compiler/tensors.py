@@ -213,6 +213,8 @@ class Tensors(TorchFunctionMode):
         try:
             if name in ("__getitem__", "__setitem__") and (found := _scalar_index(args[0], args[1])):
                 return self._index_by_scalar(args[0], *found, *args[2:])
+            if name == "max_pool1d" and func.__module__ == "torch.nn.functional" and not kwargs.get("return_indices"):
+                return _max_pool1d(*args, **kwargs)
             if name == "lstm" and torch.is_grad_enabled():  # oneDNN's kernel keeps its workspace in grad mode only
                 with torch.backends.mkldnn.flags(False, None, None, None):
                     return func(*args, **kwargs)
@@ -240,6 +242,15 @@ class Tensors(TorchFunctionMode):
         if not self.complete:
             self.false_views += [(each, runtime_api.version(each)) for each in (tensor, copy)]
         return copy
+
+
+def _max_pool1d(
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **rest: Any
+) -> Any:
+    """By way of two dimensions, since torch's own makes a symbolic length into a constant."""
+    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation))
+    pairs = [(unit, *leaves(value)) for unit, value in given]
+    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
 
 
 def _cost(name: str, args: Any, kwargs: Any) -> int:

@@ -28,8 +28,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
 FakeTensor = fake_tensor.FakeTensor
-TRACED_TENSORS = (FakeTensor, FunctionalTensor)
-SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+TRACED_TENSORS: tuple[Any, ...] = (FakeTensor, FunctionalTensor)
+SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 SIZED_BY_VALUE = fake_tensor.DynamicOutputShapeException
 Operator = torch._ops.OpOverload
@@ -42,8 +42,11 @@ make_fx = proxy_tensor.make_fx
 
 # Settings of the attention operator, which torch reads in C++.
 ATTENTION_SWITCHES = ("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_math_sdp_enabled")
+# What torch itself keeps in a fake tensor's __dict__.
+FAKE_FIELDS = "elem fake_mode fake_device _fake_device constant real_tensor _is_param pytype dispatch_keys".split()
+FAKE_FIELD_ENDINGS = ("_memo", "_memo_vc", "_epoch", "_debug_trace")
 SWITCHES_MODULE = "torch._C"
-TRACING_MODULES = ("torch.fx.experimental.sym", "torch._subclasses.", "torch._logging", "torch.utils._traceback")
+TRACING_MODULES = ("torch.fx.experimental.sym", "torch._logging", "torch.utils._traceback")
 FAKE_TENSOR_LOG = logging.getLogger(fake_tensor.__name__)
 PYTREE_MODULE = "torch.utils._pytree"
 
@@ -127,6 +130,10 @@ def to_python(expr: Any, names: dict[Any, str]) -> int | str:
             return names[symbol]
 
     return int(expr) if isinstance(expr, int) or expr.is_Integer else Printer().doprint(expr)
+
+
+def outputs_of(module: torch.fx.GraphModule) -> list[Any]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def graph_being_recorded() -> Any:
@@ -224,6 +231,7 @@ def inductor_settings() -> Any:
     return torch._inductor.config.patch(
         {
             "fallback_random": True,  # eager's random stream, which a double backward can replay
+            "joint_graph_constant_folding": False,  # it would make NaN * 0 into 0
             "fx_graph_cache": False,
             "compile_threads": 1,
             "size_asserts": True,  # they give the driver the layout of an ATen operator's results
@@ -262,7 +270,7 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, 
     def skip_kernel(*args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() == thread else compile_kernel(*args, **kwargs)
 
-    output = module.graph.output_node()
+    output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [i for i, n in enumerate(output.args[0]) if isinstance(n, torch.fx.Node)]
     with mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel), torch.no_grad():
         with V.set_fake_mode(TracingContext.get().fake_mode):

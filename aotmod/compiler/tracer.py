@@ -276,7 +276,7 @@ class _Attempt:
 
     def _distinct(self) -> list[list[int]]:
         """Objects that were different, and alike enough that the other guards would let them be the same."""
-        groups = collections.defaultdict(list)
+        groups: dict[Any, list[int]] = collections.defaultdict(list)
         for read in sorted(self.reads.first.values()):
             value, entry = self.reads.values[read], self.reads.list[read]
             kind = type(value)
@@ -312,8 +312,8 @@ class _Attempt:
                 and self.reads.list[read.expect].step == "nothing"
             ):
                 read.guard, read.expect = "", None
-        for read in [read for read in self.inputs if self.reads.list[read].step == "nothing"]:
-            del self.inputs[read]
+        for index in [index for index in self.inputs if self.reads.list[index].step == "nothing"]:
+            del self.inputs[index]
         plan = self._guards()
         plan.distinct = []
         if isinstance(failure, Unsupported):

@@ -58,7 +58,7 @@ class Variables:
             raise Restart
 
     def _use_builtin(self, frame: types.FrameType, use: Use) -> None:
-        code, value = frame.f_code, getattr(builtins, use.name, None)
+        code, value = frame.f_code, vars(builtins).get(use.name, object)
         owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if use.name != "print" and trust.is_impure(value, qualified_name(value)):
             self.observer.refuse(f"calls {use.name}", MOVE_OUT)

@@ -5,6 +5,7 @@ A size is an int, or a Python expression over the symbols ``s0``, ``s1``, ...
 
 from __future__ import annotations
 
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -195,10 +196,17 @@ class Plan:
             found[f"{path}.stride()"] = f"({', '.join(map(str, spec.stride))})"
             if tensor.requires_grad is not None:
                 found[f"{path}.requires_grad"] = repr(tensor.requires_grad)
-        return found | {"sizes": " and ".join(self.conditions) or "any"}
+        return found | {"sizes": " and ".join(self._conditions_by_path()) or "any"}
+
+    def _conditions_by_path(self) -> list[str]:
+        def path(symbol: re.Match[str]) -> str:
+            read, source, dim = self.symbols[symbol[0]]
+            return label(self.reads, read) + ("" if source == "value" else f".{source}({dim})")
+
+        return [re.sub(r"\bs\d+\b", path, condition) for condition in self.conditions]
 
     def ignore_numbers_unlike(self, other: Plan) -> None:
-        """For two plans with the same fallback: a number in which they differ is not its cause, unless by being zero."""
+        """A number that differs between two plans with one fallback is not its cause, unless by being zero."""
         theirs = {label(other.reads, i): (read.guard, read.expect) for i, read in enumerate(other.reads)}
         for index, read in enumerate(list(self.reads)):
             value, guard = decode(read.expect) if read.guard == "const" else None, (read.guard, read.expect)
@@ -208,9 +216,17 @@ class Plan:
 
     def changes_since(self, earlier: list[Plan]) -> list[str]:
         """What tells this plan from the nearest of the earlier ones, as ``path: old -> new``."""
-        new = self.guards()
-        candidates = [
-            [f"{path}: {old} -> {new[path]}" for path, old in plan.guards().items() if new.get(path, old) != old]
-            for plan in reversed(earlier)
-        ]
-        return min(filter(None, candidates), key=len, default=[])
+        new, ours = self.guards(), self._conditions_by_path()
+        del new["sizes"]
+
+        def changes(plan: Plan) -> list[str]:
+            found = [
+                f"{path}: {old} -> {new[path]}" for path, old in plan.guards().items() if new.get(path, old) != old
+            ]
+            theirs = plan._conditions_by_path()
+            only = [
+                next((c for c in these if c not in those), "any") for these, those in ((theirs, ours), (ours, theirs))
+            ]
+            return found or [f"sizes: {only[0]} -> {only[1]}"] * (only != ["any", "any"])
+
+        return min(filter(None, map(changes, reversed(earlier))), key=len, default=[])

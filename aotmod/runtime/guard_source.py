@@ -19,7 +19,7 @@ from .source import as_tuple, identifier
 
 # The built-in types that a `kind` guard can name.
 KINDS: dict[str, type] = {
-    kind.__name__.replace("ReferenceType", "weakref"): kind
+    str(kind.__name__).replace("ReferenceType", "weakref"): kind
     for kind in (
         *(int, tuple, list, dict, set, frozenset, object, slice, property, staticmethod, classmethod),
         *(collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, weakref.ref),

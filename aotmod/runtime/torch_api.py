@@ -148,7 +148,7 @@ def operator_rules(op: Any) -> tuple[str, list[Any]]:
 
 
 def cpu_features() -> str:
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return " ".join(sorted(name for name, present in features.items() if present is True))
 
 

@@ -61,7 +61,8 @@ def _usable_folder() -> Path | None:
         if _is_private(path.stat()):
             return path
         _warn(
-            f"aotmod does not use the cache {path}, since other users can write to it. Run chmod 700 on it, or set AOTMOD_CACHE_DIR."
+            f"aotmod does not use the cache {path}, since other users can write to it. "
+            "Run chmod 700 on it, or set AOTMOD_CACHE_DIR."
         )
     except OSError as error:
         _warn_unwritable(error)

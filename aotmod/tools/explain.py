@@ -63,7 +63,7 @@ class Explanation(Report):
         for entry in self.fallbacks:
             lines += ["", Fallback(entry.cause, entry.repair, entry.file, entry.line).message(entry.target)]
             lines += [_wrap(f"{count(entry.calls, 'call')} in {', '.join(entry.layers)}")]
-        used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}  # type: ignore[attr-defined]
+        used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}
         if idle := [layer for layer in self.layers if layer not in used]:
             lines += ["", _wrap(f"not called yet: {', '.join(idle)}")]
         return "\n".join(lines)
@@ -82,13 +82,14 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
         for name, site, caller in parts:
             for variant in caller.variants:
                 users[variant].append(name)
-            for fallback, calls in list(caller.fallbacks.items()):
-                eager[site.title, fallback][name] += calls
+            for fallback, number in list(caller.fallbacks.items()):
+                eager[site.title, fallback][name] += number
     if not parts:
         raise TypeError(
             f"compiled must come from aotmod.compile, or hold layers that do; this {type(compiled).__name__} does not"
         )
-    report, builds = Explanation([name for name, _, _ in parts]), {}
+    report = Explanation([name for name, _, _ in parts])
+    builds: dict[int, int] = {}
     for variant, layers in users.items():
         if variant.executable:
             plan, build = variant.plan, variant.executable.build

@@ -103,12 +103,15 @@ def _observe(subject: Subject) -> tuple[dict[str, Any], ...]:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     tensor = (tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()).cpu()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _magnitude(value: Any) -> float:
     return (
-        float(_dense(value).nan_to_num(0, 0, 0).abs().max()) if isinstance(value, torch.Tensor) and value.numel() else 0
+        float(_dense(value).double().nan_to_num(0, 0, 0).abs().max())
+        if isinstance(value, torch.Tensor) and value.numel()
+        else 0
     )
 
 
@@ -125,6 +128,9 @@ def _compare(wanted: Any, got: Any, floor: float) -> tuple[float, str]:
     if not isinstance(wanted, torch.Tensor) or not wanted.numel():
         return 0, "is equal"
     a, b = _dense(wanted), _dense(got)
+    if not (wanted.is_floating_point() or wanted.is_complex()):
+        wrong = int((a != b).sum())
+        return math.inf if wrong else 0, f"differs in {count(wrong, 'element')}"
     error = float(
         torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max()
     )
