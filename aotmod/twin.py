@@ -121,28 +121,37 @@ class _Quiet:
         """Keeps the generated subclass from the original's ``__init_subclass__``, which may wrap or register it."""
 
 
+_HOOKS_0, _HOOKS_1, _HOOKS_2, _HOOKS_3 = torch_api.GLOBAL_HOOKS
+
+
+def _fast_call(base: Any, calls: dict[int, Any], call_slowly: Any) -> Any:
+    """With no hook to run, go past ``Module.__call__`` and ``forward``, straight to the generated call."""
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (hit := calls.get(id(self))):
+            state = self.__dict__
+            if not (
+                state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+                or state["_backward_pre_hooks"] or _HOOKS_0 or _HOOKS_1 or _HOOKS_2 or _HOOKS_3 or "forward" in state
+            ) and (result := hit(base.forward, self, args, kwargs)) is not MISS:  # fmt: skip
+                return result
+        return call_slowly(self, args, kwargs)
+
+    return __call__
+
+
 def _twin_class(base: Any, options: Options) -> type:
     key = (id(base), *options.key())
     cls: Any = _classes.get(key)
     if cls:
         return cls
     site = site_for(_name(base, ".forward"), options)
-    calls, module_call = site.calls, nn.Module.__call__
-    hooks_0, hooks_1, hooks_2, hooks_3 = torch_api.GLOBAL_HOOKS
 
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            state = self.__dict__
-            if not (
-                state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-                or state["_backward_pre_hooks"] or hooks_0 or hooks_1 or hooks_2 or hooks_3 or "forward" in state
-            ):  # fmt: skip
-                hit = calls.get(id(self))
-                if hit and (result := hit(base.forward, self, args, kwargs)) is not MISS:
-                    return result
-            if (original := _original(self)) is not None and original_class(original) is not base:
-                set_class(self, original_class(original))
-                return self(*args, **kwargs)
+    def call_slowly(self: Any, args: Any, kwargs: Any) -> Any:
+        original = None if is_dynamo_compiling() else _original(self)
+        if original is not None and original_class(original) is not base:
+            set_class(self, original_class(original))
+            return self(*args, **kwargs)
         return super(cls, self).__call__(*args, **kwargs)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -179,8 +188,8 @@ def _twin_class(base: Any, options: Options) -> type:
             "__class__": property(lambda _: base, set_class),
         },
     }
-    if base.__call__ is module_call:
-        namespace["__call__"] = __call__
+    if base.__call__ is nn.Module.__call__:
+        namespace["__call__"] = _fast_call(base, site.calls, call_slowly)
     meta = _forwarding(base.__class__)
     cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(
         meta, base.__name__, (_Quiet, base), namespace

@@ -131,3 +131,14 @@ def test_special_values_and_a_zero_divisor_behave_as_in_eager():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(x, a, b * 0)
     assert counts() == (1, 1)
+
+
+def test_outputs_have_eagers_strides_whatever_inductor_simplifies():
+    def run(x):
+        joined = torch.cat([torch.tensor([]), x.transpose(0, 1) * 2])
+        return joined, joined[1], x.permute(2, 0, 1).sin()
+
+    x = torch.randn(2, 3, 4)
+    got, wanted = compile(run, backend="inductor")(x), run(x)
+    close(got, wanted)
+    assert [t.stride() for t in got] == [t.stride() for t in wanted] and counts() == (1, 1)

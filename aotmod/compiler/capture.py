@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..plan.model import Computation
+from ..plan.model import Computation, Graph
+from ..runtime.layout import memory_order, span
 from . import portable, torch_api
 from .torch_api import Symbols
 
@@ -27,6 +29,15 @@ def _draws_numbers(node: torch.fx.Node) -> bool:
     """Attention operators count as random, but draw nothing without dropout."""
     is_attention = "attention" in str(node.target)
     return is_random(node.target) and (not is_attention or any(type(arg) is float and arg > 0 for arg in node.args))
+
+
+def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
+    """Give a dense output eager's strides, which a backend's decompositions would be free to change."""
+    size, stride = (list(map(torch_api.hint, numbers)) for numbers in (value.shape, value.stride()))
+    if sum(n > 1 for n in size) > 1 and span(size, stride) == math.prod(size) and 0 not in stride:
+        order = memory_order(stride)
+        graph.nodes.append(["lay_out", [graph.outputs[index], order and ["list", *order]], {}, []])
+        graph.outputs[index] = ["ref", len(graph.hints) + len(graph.inputs) + len(graph.nodes) - 1]
 
 
 def capture(
@@ -54,6 +65,9 @@ def capture(
     graph, numbers = portable.to_portable(
         module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
     )
+
+    for index, output in enumerate(results[:output_count] if prune else ()):
+        _keep_layout(graph, index, output.meta["val"])
 
     updates = [node for node in live if node.target is torch.ops.aten.copy_.default]
     if tangents and any(map(torch_api.in_backward, updates)):

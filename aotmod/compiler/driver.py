@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ..plan.model import Graph
-from ..runtime.graphs import span
 from ..runtime.kernels import EXTERN_KERNELS, wrapper_namespace
+from ..runtime.layout import span
 from ..runtime.source import as_tuple
 from . import wrapper
 from .wrapper import NotNative, called, names_in

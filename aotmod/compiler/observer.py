@@ -309,6 +309,8 @@ class Observer:
 
     def _class_read(self, read: int) -> int:
         """The read of an object's class, or for a twin, of its original's."""
+        if self.reads.root(read) != "self":  # found by name, its methods' guards can be held like the module's own
+            self.locate(type(self.reads.values[read]), or_fail=False)
         class_read = self.reads.take(read, "type")
         self.see_exactly(class_read)
         class_read = self.reads.identify(class_read)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..plan.model import Build, TensorSpec
+from ..plan.model import Build
 from . import exact, torch_api
-from .graphs import Kernels, span
+from .graphs import Kernels
+from .layout import copy_exactly, lay_out, memory_order
 from .randomness import torch_states
 from .source import evaluate, number_symbols
 
@@ -20,7 +20,8 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
     symbol_count, output_count = len(forward_graph.hints), computation.output_count
     constant_outputs = [i for i in range(output_count) if i not in computation.differentiable]
     gradient_specs = computation.graph.inputs[computation.input_count :]
-    orders = [_memory_order(spec, forward_graph.hints) for spec in gradient_specs]
+    hints = number_symbols(forward_graph.hints)
+    orders = [memory_order([evaluate(stride, hints) for stride in spec.stride]) for spec in gradient_specs]
     devices = {torch.device(spec.device) for spec in computation.graph.inputs}
     no_gradients = (None,) * symbol_count
     returns_views = not build.programs["forward"].source
@@ -42,7 +43,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
         def forward(ctx: Any, *inputs: Any) -> Any:
             ctx.symbols = inputs[:symbol_count]
             ctx.random_state = torch_states(devices) if computation.random else {}
-            copies = {position: _copy(inputs[position]) for position in copied}
+            copies = {position: copy_exactly(inputs[position]) for position in copied}
             results = list(run_forward(list(inputs)))
             outputs, saved = results[:output_count], results[output_count:]
             for position, copy in copies.items():
@@ -71,7 +72,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
             if constant_outputs:
                 gradients = tuple(gradients[i] for i in computation.differentiable)
             values = [*ctx.symbols, *ctx.saved_tensors]
-            laid_out = [g if g is None else _lay_out(g, order) for g, order in zip(gradients, orders)]
+            laid_out = [g if g is None else _as_traced(g, order) for g, order in zip(gradients, orders)]
             if torch.is_grad_enabled():
                 inputs = _inputs(ctx, values[symbol_count:])
                 return no_gradients + exact.differentiable_backward(computation, inputs, laid_out, ctx.random_state)
@@ -101,24 +102,5 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
     return lambda inputs: apply(*inputs)
 
 
-def _memory_order(spec: TensorSpec, hints: Sequence[int]) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None for a contiguous tensor."""
-    strides = [evaluate(stride, number_symbols(hints)) for stride in spec.stride]
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    return None if order == sorted(order) else order
-
-
-def _lay_out(gradient: torch.Tensor, order: list[int] | None) -> torch.Tensor:
-    if gradient.layout is not torch.strided:
-        gradient = gradient.to_dense()
-    if order is None:
-        return gradient.contiguous()
-    return gradient.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the very same strides, whatever gaps or repeats they leave."""
-    if tensor.is_contiguous():
-        return tensor.clone()
-    memory = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
-    return memory.clone().as_strided(tensor.shape, tensor.stride())
+def _as_traced(gradient: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    return lay_out(gradient if gradient.layout is torch.strided else gradient.to_dense(), order)

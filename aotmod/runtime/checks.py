@@ -15,7 +15,7 @@ import torch
 from ..plan.model import Size, TensorRead
 from . import torch_api
 from .describe import describe
-from .graphs import span
+from .layout import span
 
 
 def current_state() -> dict[str, Any]:

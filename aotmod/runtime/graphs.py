@@ -13,6 +13,7 @@ import torch
 from ..plan.constants import decode
 from ..plan.model import Graph, TensorSpec
 from . import torch_api
+from .layout import lay_out, span
 from .source import as_tuple, evaluate, identifier, number_symbols, run_source
 
 Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
@@ -22,12 +23,10 @@ PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
 
 def resolve(name: str) -> Any:
     """The operator called ``aten.mm.default``, or the function called ``operator:mul``."""
-    if name == "constant":
-        return decode_tensor
+    if name in _OWN_OPERATORS:
+        return _OWN_OPERATORS[name]
     if name == "prims.fma.default" and not hasattr(torch.ops.prims, "fma"):  # spares importing Inductor for it
         return lambda a, b, c: a * b + c
-    if name == "size":
-        return lambda expression, symbols: evaluate(expression, number_symbols(symbols))
     if ":" in name:
         module, function = name.split(":")
         return getattr(PYTHON_MODULES[module], function)
@@ -47,11 +46,6 @@ def zeros(spec: TensorSpec, symbols: dict[str, int]) -> torch.Tensor:
     return torch.zeros(span(size, stride), dtype=dtype_of(spec), device=spec.device).as_strided(size, stride)
 
 
-def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements of memory a tensor stretches over."""
-    return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride))
-
-
 def encode_tensor(tensor: torch.Tensor) -> list[Any]:
     raw = bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).tolist())
     layout = ["list", *tensor.shape], ["list", *tensor.stride()]
@@ -63,6 +57,13 @@ def decode_tensor(dtype: str, device: str, size: list[int], stride: list[int], d
     with torch.inference_mode(False):
         tensor = torch.empty_strided(size, stride, dtype=getattr(torch, dtype), device=device)
         return tensor.copy_(torch.frombuffer(raw, dtype=tensor.dtype).view(size)) if raw else tensor
+
+
+_OWN_OPERATORS = {
+    "constant": decode_tensor,
+    "size": lambda expression, symbols: evaluate(expression, number_symbols(symbols)),
+    "lay_out": lay_out,
+}
 
 
 def argument(data: Any, values: Sequence[Any] = ()) -> Any:

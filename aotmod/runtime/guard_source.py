@@ -55,7 +55,14 @@ class GuardWriter:
     def reads(self, indices: Iterable[int], miss: str) -> Iterator[str]:
         for index in indices:
             read, name = self.plan.reads[index], self.names[index]
-            if read.step not in paths.ROOTS:
+            if (read.parent, read.step) == (paths.ARGS, "len"):  # unpacking checks the length too
+                taken = {r.arg: self.names[i] for i, r in enumerate(self.plan.reads) if r.parent == paths.ARGS}
+                yield f"{as_tuple(taken.get(position, '_') for position in range(read.expect))} = args"
+                continue
+            if (read.parent, read.step, read.expect) == (paths.KWARGS, "keys", ["tuple"]):
+                yield f"if kwargs: {miss}"
+                continue
+            if read.step not in paths.ROOTS and read.parent != paths.ARGS:
                 key = self.names[read.arg] if paths.keyed_by_read(read.step) else self.constant(read.arg)
                 yield f"{name} = {paths.STEPS[read.step].format(self.names[read.parent], key)}"
             if failure := self._failure(index):

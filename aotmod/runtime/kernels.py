@@ -14,6 +14,7 @@ from ..plan.model import Build, Program
 from . import graphs, loop, native, torch_api
 from .autograd import differentiable
 from .graphs import Kernels
+from .layout import memory_of
 from .source import SIZE_NAMES, evaluate, number_symbols, run_source
 
 EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
@@ -79,7 +80,7 @@ def _call_aligned(call: Kernels, inputs: list[Any]) -> Sequence[Any]:
     moved = []
     for index, tensor in enumerate(inputs):
         if isinstance(tensor, torch.Tensor) and tensor.data_ptr() % 16 and tensor.numel():
-            memory = tensor.data.as_strided((graphs.span(tensor.shape, tensor.stride()),), (1,))
+            memory = memory_of(tensor.data)
             moved.append((memory, memory.clone()))
             inputs[index] = moved[-1][1].as_strided(tensor.shape, tensor.stride())
     before = [copy.clone() for _, copy in moved]
