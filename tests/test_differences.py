@@ -1,5 +1,7 @@
 """Each difference from eager that docs/differences.md lists, in its order."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -39,17 +41,6 @@ def test_independent_outputs_share_one_backward():
         second.sum().backward()
 
 
-def test_an_error_in_a_kernel_may_lose_an_earlier_update():
-    def look_up(calls, table, index):
-        calls += 1
-        return table[index]
-
-    calls = torch.zeros(())
-    with pytest.raises(IndexError):
-        compile(look_up)(calls, torch.ones(3), torch.tensor([7]))
-    assert calls == 0
-
-
 STRENGTH = 1.0
 
 
@@ -76,9 +67,33 @@ def test_a_double_backward_through_a_scan_is_an_error():
         torch.autograd.grad(carry.sum(), xs, create_graph=True)
 
 
+def test_a_returned_but_ignored_scan_output_gives_zeros():
+    xs, weight = torch.ones(3, 2, requires_grad=True), torch.ones(2, requires_grad=True)
+    carry, _ = compile(lambda xs, weight: aotmod.scan(lambda h, x: (h + x, h * weight), xs[0], xs))(xs, weight)
+    assert torch.autograd.grad(carry.sum(), weight)[0].tolist() == [0, 0]
+
+
+def test_an_error_in_a_kernel_may_lose_an_earlier_update():
+    def look_up(calls, table, index):
+        calls += 1
+        return table[index]
+
+    calls = torch.zeros(())
+    with pytest.raises(IndexError):
+        compile(look_up)(calls, torch.ones(3), torch.tensor([7]))
+    assert calls == 0
+
+
 def test_a_twins_type_is_a_subclass():
     twin = compile(nn.Linear(2, 2))
     assert type(twin) is not nn.Linear and twin.__class__ is nn.Linear
+
+
+def test_a_stacks_container_is_not_shared():
+    stack = nn.Sequential(nn.Tanh(), nn.Tanh())
+    compiled = compile(stack)
+    stack.append(nn.Tanh())
+    assert len(compiled) == 2
 
 
 def test_torchs_own_python_is_taken_on_trust(monkeypatch):
@@ -87,3 +102,14 @@ def test_torchs_own_python_is_taken_on_trust(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "abs", lambda t: t * 3)
     close(compiled(x), wanted)
     assert not torch.equal(nn.Softsign()(x), wanted)
+
+
+def test_an_lru_cache_of_two_arguments_is_taken_to_be_pure():
+    source = [2.0]
+    remembered = functools.lru_cache(lambda a, b: source[0])
+    remembered(0, 0)
+    compiled, x = compile(lambda x: x * remembered(0, 0)), torch.ones(1)
+    compiled(x)
+    source[0] = 3.0
+    remembered.cache_clear()
+    assert compiled(x).item() == 2
