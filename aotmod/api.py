@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from . import dispatch, library, stacks, twin
-from .dispatch import Caller, Site
+from .caller import Caller
+from .dispatch import Site
 from .options import Options
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import contextvars
 import functools
@@ -15,17 +14,13 @@ from typing import Any
 import torch
 
 from . import library
+from .caller import Caller
 from .options import Options
 from .plan.constants import digest
-from .plan.errors import SCAN_REPAIR, CompileError, EagerFallbackWarning, Fallback
-from .plan.model import Plan
+from .plan.errors import CompileError, EagerFallbackWarning, Fallback
 from .runtime import loop, torch_api
 from .runtime.describe import definition
 from .runtime.variant import MISS, Call, Variant
-
-MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
-MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
-RETRY_EVERY = 256  # eager calls, once that many traces have all failed
 
 log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
@@ -65,27 +60,6 @@ def _disabled() -> bool:
     return os.environ.get("AOTMOD_DISABLE", "0") not in ("", "0")
 
 
-class Caller:
-    """What a site knows of one layer, or of one function."""
-
-    def __init__(self) -> None:
-        self.variants: list[Variant] = []  # in order of first use
-        self.traced: list[Plan] = []
-        self.fallbacks: collections.Counter[Fallback] = collections.Counter()
-        self._latest: Call = lambda *_: MISS
-
-    def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A checkpoint's recomputation must take the variant that its forward took: the earliest that fits."""
-        tried = None if torch_api.saved_tensor_hooks_active() else self._latest
-        if tried and (result := tried(fn, owner, args, kwargs)) is not MISS:
-            return result
-        for variant in self.variants:
-            if variant.call is not tried and (result := variant.call(fn, owner, args, kwargs)) is not MISS:
-                self._latest = variant.call
-                return result
-        return MISS
-
-
 class Site:
     """All layers of one class, or all functions of one name, compiled with the same options."""
 
@@ -95,11 +69,12 @@ class Site:
         self.calls: dict[int, Call] = {}  # by the id of a caller: what the hit path calls
         self.callers: dict[int, Caller] = {}
         self.variants: list[Variant] = []
+        self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
         self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def clear(self) -> None:
         self.calls.clear()
-        self.callers, self.variants = {}, []
+        self.callers, self.variants, self._candidates = {}, [], {}
 
     def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hit = self.calls.get(id(fn if owner is None else owner))
@@ -108,29 +83,35 @@ class Site:
         return self.miss(fn, owner, args, kwargs)
 
     def miss(self, *call: Any) -> Any:
+        if torch_api.problem:
+            self._report(_unsupported(torch_api.problem), call)
+            return run_eagerly(*call)
         if _bypassed.get() or loop.tracer.get() or torch_api.other_tracer_active():
             return run_eagerly(*call)  # to become part of that graph
         if _disabled():
             library.counts["eager_calls"] += 1
             return run_eagerly(*call)
-        with library.lock:  # FX's flag is global, and another thread's trace raises it too
-            found, error = (None, None) if torch_api.fx_tracing() else self._find(call, ahead=False)
-        if found is None:
-            return run_eagerly(*call)
-        if error is not None:
-            return self._after_error(found, call)
-        if isinstance(found, Variant):
+        for contended in (False, True):
+            with library.lock:
+                if torch_api.fx_tracing():  # its flag is global, and another thread's trace raises it too
+                    break
+                found, error = self._find(call, ahead=False)
+                fallback = found if isinstance(found, Fallback) else found.fallback
+                # While another thread traces, classes differ from what the guards expect. The lock keeps it out.
+                if contended and not fallback and (result := found.call(*call)) is not MISS:
+                    return result
+            if error is not None:
+                return self._after_error(found, call)
+            if fallback or contended:
+                self._report(fallback or _unsteady(call), call)
+                break
             if (result := found.call(*call)) is not MISS:
                 return result
-            found = found.fallback or Fallback(
-                "reads state that another thread is changing", "Guard that state with a lock.", *definition(call[0])
-            )
-        self._report(found, call)
         return run_eagerly(*call)
 
     def prepare(self, *call: Any) -> Variant | None:
         """Build for a call without making it."""
-        if _disabled():
+        if _disabled() or torch_api.problem:
             return None
         with library.lock:
             found, error = self._find(call, ahead=True)
@@ -159,28 +140,21 @@ class Site:
     def _find(self, call: tuple[Any, ...], ahead: bool) -> tuple[Any, Exception | None]:
         """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
         if transform := torch_api.transform():
-            return Fallback(
-                f"is called under {transform}",
-                "It must see each operator. Use the original module there.",
-                *_caller_place(),
-            ), None
+            repair = "It must see each operator. Use the original module there."
+            return Fallback(f"is called under {transform}", repair, *_caller_place()), None
         caller = self.caller(*call[:2])
+        variant = next((v for v in (*caller.variants, *reversed(self.variants)) if v.fits(*call)), None)
         try:
-            if torch_api.problem:
-                raise library.UnsupportedTorch(torch_api.problem)
-            variant = next((v for v in (*caller.variants, *reversed(self.variants)) if v.fits(*call)), None)
-            variant = variant or self._from_library(call)
-            if variant is None:
-                if not ahead and (fallback := self._past_limit(caller, call)):
-                    return fallback, None
-                variant, error = self._trace(caller, call, ahead)
-                if error is not None:
-                    return variant, error
-        except library.UnsupportedTorch as error:
-            cause = f"needs internals that torch {torch.__version__} does not have ({error})"
-            return Fallback(cause, "Install a torch from 2.11 to 2.16, or a newer aotmod.", __file__, 0), None
-        self._adopt(variant, call)
-        return variant, None
+            if variant is None and not ahead and (fallback := caller.past_limit(call[0])):
+                return fallback, None
+            variant, error = (
+                (known, None) if (known := variant or self._from_library(call)) else self._trace(caller, call, ahead)
+            )
+        except library.UnsupportedTorch as problem:
+            return _unsupported(str(problem)), None
+        if error is None:
+            self._adopt(variant, call)
+        return variant, error
 
     def _adopt(self, variant: Variant, call: tuple[Any, ...]) -> None:
         caller = self.caller(*call[:2])
@@ -193,16 +167,13 @@ class Site:
         self.calls[id(call[0] if call[1] is None else call[1])] = caller.call if caller.variants[1:] else variant.call
 
     def _from_library(self, call: tuple[Any, ...]) -> Variant | None:
-        # A plan is bound again for another thread count, or for sizes that its first build cannot take.
-        bound = {id(v.plan): v for v in self.variants if v.threads == torch.get_num_threads()}
-        for plan, entry in library.known_plans(self.name, self.options):
-            if id(plan) in bound and bound[id(plan)].probe(*call) is MISS:
-                continue
+        """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
+        for plan in library.known_plans(self.name, self.options):
             if plan.state["grad mode"] == torch.is_grad_enabled():
-                variant = Variant(plan, self.title)
+                key = id(plan), torch.get_num_threads()
+                variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
                 if variant.probe(*call) is not MISS and self._attach(variant, call):
-                    if entry:
-                        library.keep_plan(self.name, self.options, plan, entry)
+                    library.note_use(self._candidates.pop(key).plan)
                     return variant
         return None
 
@@ -215,66 +186,39 @@ class Site:
             raise
         except Exception as error:
             log.debug("a build failed", exc_info=True)
-            summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-            fallback = Fallback(
-                f"could not be built by {self.options.backend_name} ({summary})",
-                'Try backend="aten".',
-                *definition(call[0]),
-            )
-            variant.give_up(fallback, functools.partial(self._eagerly, variant))
+            self._give_up(variant, _backend_failed(f"could not be built by {self.options.backend_name}", error, call))
             return True
         if executable:
             variant.attach(executable, functools.partial(self._eagerly, variant))
         return executable is not None
 
+    def _give_up(self, variant: Variant, fallback: Fallback) -> None:
+        variant.fallback = fallback
+        variant.attach(None, functools.partial(self._eagerly, variant))
+
     def _trace(self, caller: Caller, call: tuple[Any, ...], ahead: bool) -> tuple[Variant, Exception | None]:
         tracer, owner = library.compiler("tracer"), call[1]
-        family = digest([tuple(getattr(p, "shape", ())) for p in _plain_parameters(owner)])
+        family = digest([tuple(p.shape) for p in _plain_parameters(owner)])
         history = tracer.History(self.options.dynamic)
-        for variant in self.variants:  # sizes of arguments carry over from siblings; a layer's own state does not
-            plan, own = variant.plan, variant in caller.variants
-            if own or plan.family == family:
-                history.varying.update(plan.varying)
-                history.seen = {
-                    k: v for k, v in plan.seen.items() if own or k.startswith(("args", "kwargs"))
-                } | history.seen
+        for variant in self.variants:
+            if (own := variant in caller.variants) or variant.plan.family == family:
+                history.learn(variant.plan, own)
         traced = tracer.Traced(call, history, promote=owner is not None and len(self.layers) != 1)
         library.counts["traces"] += 1
-        traced.plan.family = family
+        plan = traced.plan
+        plan.family = family
         for earlier in caller.traced:
-            if earlier.fallback and earlier.fallback == traced.plan.fallback:
-                traced.plan.ignore_numbers_unlike(earlier)
-        variant = Variant(traced.plan, self.title)
+            if earlier.fallback and earlier.fallback == plan.fallback:
+                plan.ignore_numbers_unlike(earlier)
+        variant = Variant(plan, self.title)
         if not ahead and traced.error is None:
-            caller.traced.append(traced.plan)
-        if traced.computation is None:
-            variant.give_up(traced.plan.fallback, functools.partial(self._eagerly, variant))
-        elif variant.probe(*call) is MISS:
-            variant.give_up(
-                Fallback("reads state that changes by itself", "Pass it as an argument.", *definition(call[0])),
-                functools.partial(self._eagerly, variant),
-            )
+            caller.traced.append(plan)
+        if plan.fallback or variant.probe(*call) is MISS:
+            self._give_up(variant, plan.fallback or _unsteady(call))
         else:
             self._attach(variant, call, traced.computation)
-            library.keep_plan(self.name, self.options, traced.plan)
+            library.keep_plan(self.name, self.options, plan)
         return variant, traced.error
-
-    def _past_limit(self, caller: Caller, call: tuple[Any, ...]) -> Fallback | None:
-        unrolled = list(
-            {
-                plan.unrolled[2]: plan.unrolled[:2] for plan in caller.traced if plan.unrolled and not plan.fallback
-            }.values()
-        )
-        built, failed = ([plan for plan in caller.traced if bool(plan.fallback) is kind] for kind in (False, True))
-        if len(failed) >= MAX_VARIANTS and caller.traced[-1].fallback and caller.fallbacks.total() % RETRY_EVERY:
-            return caller.traced[-1].fallback
-        if len(built) < MAX_VARIANTS and len(unrolled) < MAX_UNROLLED:
-            return None
-        changes = "; ".join(built[-1].changes_since(built[:-1])[:2]) or "its inputs"
-        if len(unrolled) >= MAX_UNROLLED:
-            return Fallback(f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *unrolled[-1])
-        cause = f"has reached the limit of {MAX_VARIANTS} variants, because this keeps changing: {changes}"
-        return Fallback(cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *definition(call[0]))
 
     def _after_error(self, variant: Variant, call: tuple[Any, ...]) -> Any:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
@@ -297,8 +241,7 @@ class Site:
             result = run_eagerly(*call)
         except Exception as eagers:
             raise eagers from eagers.__cause__
-        cause = f"failed in its kernels ({type(error).__name__}: {str(error)[:200]})"
-        self._report(Fallback(cause, 'Try backend="aten".', *definition(call[0])), call, error)
+        self._report(_backend_failed("failed in its kernels", error, call), call, error)
         return result
 
     def _report(self, fallback: Any, call: tuple[Any, ...], error: Exception | None = None) -> None:
@@ -310,10 +253,25 @@ class Site:
         message = _message(fallback, self.title if fallback.line else "Every compiled call")
         if self.options.strict:
             raise CompileError(message) from error
-        library.warn_once(message, EagerFallbackWarning)
+        library.warn_once(message, EagerFallbackWarning, (fallback.file, fallback.line, fallback.cause[:24]))
 
 
 _message = functools.lru_cache(maxsize=256)(Fallback.message)
+
+
+def _unsteady(call: tuple[Any, ...]) -> Fallback:
+    cause = "reads something that changes by itself, or in another thread"
+    return Fallback(cause, "Read it outside, and pass it as an argument.", *definition(call[0]))
+
+
+def _backend_failed(what: str, error: Exception, call: tuple[Any, ...]) -> Fallback:
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
+    return Fallback(f"{what} ({summary})", 'Try backend="aten".', *definition(call[0]))
+
+
+def _unsupported(problem: str) -> Fallback:
+    cause = f"needs internals that torch {torch.__version__} does not have ({problem})"
+    return Fallback(cause, "Install a torch from 2.11 to 2.16, or a newer aotmod.", "aotmod", 0)
 
 
 def _plain_parameters(owner: Any) -> list[Any]:

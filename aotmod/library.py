@@ -33,7 +33,9 @@ _plans: dict[tuple[str, Any], list[Plan]] = collections.defaultdict(list)  # by 
 _loaded_plans: dict[str, list[Plan]] = collections.defaultdict(list)
 _builds: dict[str, list[Build]] = collections.defaultdict(list)  # by computation
 _executables: dict[int, Executable] = {}  # by the id of a build
-_warned: set[str] = set()
+_known_entries: set[Path | None] = set()  # the cache entries whose plans are in memory
+_unused_entries: dict[int, Path] = {}  # by the id of such a plan
+_warned: set[Any] = set()
 
 
 class UnsupportedTorch(Exception):
@@ -41,13 +43,13 @@ class UnsupportedTorch(Exception):
 
 
 def reset() -> None:
-    for table in (counts, _plans, _loaded_plans, _builds, _executables, _warned):
+    for table in (counts, _plans, _loaded_plans, _builds, _executables, _known_entries, _unused_entries, _warned):
         table.clear()
 
 
-def warn_once(message: str, category: type[Warning]) -> None:
-    if message not in _warned:
-        _warned.add(message)
+def warn_once(message: str, category: type[Warning], key: Any = None) -> None:
+    if (key or message) not in _warned:
+        _warned.add(key or message)
         warnings.warn(message, category, stacklevel=users_frame()[1])
 
 
@@ -80,22 +82,29 @@ def _plan_key(name: str, options: Options) -> str:
     return digest(name, options.backend_name, options.dynamic, fingerprint.software())
 
 
-def known_plans(name: str, options: Options) -> Iterator[tuple[Plan, Path | None]]:
-    """Plans that might fit, each with the cache entry that it comes from, if any. Their guards decide."""
-    for plan in [*_plans[name, options.dynamic], *_loaded_plans[name]]:
-        yield plan, None
+def known_plans(name: str, options: Options) -> Iterator[Plan]:
+    """Plans that might fit. Their guards decide. Each cache entry is read once, and only if it is reached."""
+    plans = _plans[name, options.dynamic]
+    yield from [*plans, *_loaded_plans[name]]
     if isinstance(options.backend, str):
-        for path, entry in cache.find("plan", _plan_key(name, options)):
-            yield from ((plan, path) for _, plan in entry.plans)
+        for path, entry in cache.find("plan", _plan_key(name, options), skip=_known_entries):
+            _known_entries.add(path)
+            for _, plan in entry.plans:
+                plans.append(plan)
+                _unused_entries[id(plan)] = path
+                yield plan
 
 
-def keep_plan(name: str, options: Options, plan: Plan, entry: Path | None = None) -> None:
-    _plans[name, options.dynamic].append(plan)
-    if entry:
-        cache.mark_used(entry)
+def note_use(plan: Plan) -> None:
+    if path := _unused_entries.pop(id(plan), None):
+        cache.mark_used(path)
         counts["disk_hits"] += 1
-    elif not plan.objects and isinstance(options.backend, str):
-        cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)]))
+
+
+def keep_plan(name: str, options: Options, plan: Plan) -> None:
+    _plans[name, options.dynamic].append(plan)
+    if not plan.objects and isinstance(options.backend, str):
+        _known_entries.add(cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)])))
 
 
 def executable_for(

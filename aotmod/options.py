@@ -25,11 +25,10 @@ class Options:
 
     @property
     def backend_name(self) -> str:
-        return (
-            self.backend
-            if isinstance(self.backend, str)
-            else f"{qualified_name(self.backend)} at {id(self.backend):#x}"
-        )
+        if isinstance(self.backend, str):
+            return self.backend
+        owner = getattr(self.backend, "__self__", self.backend)  # a bound method is a new object each time
+        return f"{qualified_name(self.backend)} at {id(owner):#x}"
 
     def key(self) -> tuple[Any, ...]:
         return self.backend_name, self.dynamic, self.strict

@@ -34,13 +34,16 @@ def _repeated(container: nn.Module) -> list[nn.Module]:
     if not isinstance(container, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
         return []
     layers = [child for child in container._modules.values() if child is not None and is_callable_layer(child)]
-    kinds = collections.Counter(map(_kind, layers))
-    # Between the blocks of a Sequential sit activations and the like, which gain nothing from being compiled alone.
-    return [
-        layer
-        for layer in layers
-        if kinds[_kind(layer)] > 1 and (len(kinds) == 1 or any(True for _ in layer.parameters()))
-    ]
+    if len(set(map(_kind, layers))) == 1:
+        return layers if layers[1:] else []
+    # Among other things, an activation gains nothing by being compiled alone, and an MLP's Linears are no stack.
+    kinds = {layer: (_kind(layer), _own_shapes(layer)) for layer in layers if any(True for _ in layer.parameters())}
+    counts = collections.Counter(kinds.values())
+    return [layer for layer, kind in kinds.items() if counts[kind] > 1]
+
+
+def _own_shapes(layer: nn.Module) -> tuple[Any, ...]:
+    return tuple(None if nn.parameter.is_lazy(p) else p.shape for p in layer.parameters(recurse=False))
 
 
 def find_layers(model: nn.Module, select: Any) -> list[nn.Module]:

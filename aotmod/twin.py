@@ -162,8 +162,8 @@ def _twin_class(base: Any, options: Options) -> type:
         if hasattr(base, "__deepcopy__"):
             memo[-id(self)] = eager = share_state(self)  # kept alive, since the memo goes by ids
             return convert(eager.__deepcopy__(memo), options)
-        make, arguments, *rest = self.__reduce_ex__(4)
-        replica = memo[id(self)] = make(*copy.deepcopy(arguments, memo))
+        _, (make, arguments, _), *rest = self.__reduce_ex__(4)
+        replica = memo[id(self)] = convert(make(*copy.deepcopy(arguments, memo)), options)
         original = _original(self)
         borrowed = original is not None and memo.setdefault(id(original), replica) is replica  # for bound methods
         if rest and rest[0] is not None:
@@ -190,10 +190,8 @@ def _twin_class(base: Any, options: Options) -> type:
     }
     if base.__call__ is nn.Module.__call__:
         namespace["__call__"] = _fast_call(base, site.calls, call_slowly)
-    meta = _forwarding(base.__class__)
-    cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(
-        meta, base.__name__, (_Quiet, base), namespace
-    )
+    meta, bases = _forwarding(base.__class__), (base,) if issubclass(base, _Quiet) else (_Quiet, base)
+    cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, base.__name__, bases, namespace)
     _classes[key] = cls
     return cls
 

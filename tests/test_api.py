@@ -2,13 +2,14 @@ import copy
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, run_python, same_training
+from helpers import TESTS, close, compile, counts, run_python, same_training
 from layers import Block, Scale
 
 
@@ -257,3 +258,37 @@ def test_on_a_torch_that_does_not_fit_it_warns_once_and_runs_eagerly(tmp_path):
 def test_importing_is_light():
     code = "import sys, aotmod; sys.exit(any(m in sys.modules for m in ('torch._dynamo', 'torch._inductor', 'sympy')))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_threads_that_trace_at_once_never_push_each_other_to_eager():
+    def work(worker):
+        layer = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(worker / 10))
+        compiled = compile(layer)
+        for step in range(60):
+            x = torch.randn(1 + step // 20, 4)
+            close(compiled(x), layer(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert counts()[1] > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_compiles_a_layer(tmp_path, source):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    package = f"git+{TESTS.parent.as_uri()}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, package], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", package], check=True)
+    code = """
+        import json, torch, aotmod
+        layer, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+        compiled = aotmod.compile(layer, strict=True)
+        right = torch.allclose(compiled(x), layer(x), atol=1e-5)
+        print(json.dumps([aotmod.__file__, right, "run0" in str(aotmod.explain(compiled, code=True))]))
+    """
+    found = run_python(code, tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert found == [str(tmp_path / "site/aotmod/__init__.py"), True, True]
+    assert (tmp_path / "site/aotmod/py.typed").exists()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aotmod
-from aotmod.dispatch import MAX_VARIANTS
+from aotmod.caller import MAX_VARIANTS
 from aotmod.library import MAX_BUILDS
 from helpers import close, compile, counts, lenient, same_training
 from layers import Block

@@ -79,6 +79,7 @@ def _analyse(code: types.CodeType, first_line: int) -> Analysis:
     for index, (name, argument, line) in enumerate(instructions):
         if name == "IMPORT_NAME":
             module = "." * instructions[index - 2][1] + argument
+            uses[line].append(Use("import", module, ["__name__"]))
         elif name == "IMPORT_FROM":
             uses[line].append(Use("import", module, [argument]))
         action, _, scope = name.partition("_")

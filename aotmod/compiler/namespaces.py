@@ -47,7 +47,7 @@ class Namespaces:
             self.reads.guard(read, "kind", "SimpleNamespace")
             self.observer.forbid_stand_in(value)
         else:
-            self.observer.see_exactly(read)
+            self.observer.values.guard(read)
         if lookup(type(value), name) is MISSING and not isinstance(value, threading.local):
             if isinstance(value, type):
                 return self.reads.take(read, "lookup", name)

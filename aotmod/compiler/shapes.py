@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..plan.constants import encode
+from ..plan.model import Plan
 from . import torch_api
 from .failure import Choices, Restart
 from .reads import Reads
@@ -21,6 +22,11 @@ class History:
     dynamic: bool | None
     seen: dict[str, int] = field(default_factory=dict)
     varying: set[str] = field(default_factory=set)
+
+    def learn(self, plan: Plan, own: bool) -> None:
+        """The sizes of arguments carry over from a sibling's plan. The layer's own state does not."""
+        self.varying.update(plan.varying)
+        self.seen = {path: n for path, n in plan.seen.items() if own or path.startswith(("args", "kwargs"))} | self.seen
 
 
 class Shapes:

@@ -14,7 +14,7 @@ from ..plan.constants import MISSING
 from ..plan.errors import SCAN_REPAIR
 from ..plan.paths import ARGS, raw_state
 from ..runtime import torch_api as runtime_api
-from . import torch_api, trust
+from . import rewrites, torch_api, trust
 from .containers import StandIn
 from .failure import MOVE_OUT, NO_BRANCHES, PASS_TENSORS, REGISTER, Restart
 
@@ -211,14 +211,12 @@ class Tensors(TorchFunctionMode):
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         refuse = self.observer.refuse
         try:
-            if name in ("__getitem__", "__setitem__") and (found := _scalar_index(args[0], args[1])):
-                return self._index_by_scalar(args[0], *found, *args[2:])
-            if name == "max_pool1d" and func.__module__ == "torch.nn.functional" and not kwargs.get("return_indices"):
-                return _max_pool1d(*args, **kwargs)
-            if name == "lstm" and torch.is_grad_enabled():  # oneDNN's kernel keeps its workspace in grad mode only
-                with torch.backends.mkldnn.flags(False, None, None, None):
-                    return func(*args, **kwargs)
-            return args[0].detach() if name == "data" else func(*args, **kwargs)
+            if name in ("__getitem__", "__setitem__") and (found := rewrites.scalar_index(args[0], args[1])):
+                result = rewrites.index_by_scalar(args[0], *found, *args[2:])
+                if result is not None and not self.complete:
+                    self.false_views += [(each, runtime_api.version(each)) for each in (args[0], result)]
+                return result
+            return rewrites.traceable(func, name, kwargs)(*args, **kwargs)
         except torch_api.READS_VALUE:
             refuse("branches on a tensor's value" if name == "__bool__" else "reads a tensor's value", NO_BRANCHES)
         except torch_api.SIZED_BY_VALUE:
@@ -232,44 +230,12 @@ class Tensors(TorchFunctionMode):
             self.observer.error = error  # in case forward catches it, which eager might not have had to
             raise
 
-    def _index_by_scalar(self, tensor: torch.Tensor, key: tuple[Any, ...], dim: int, *value: Any) -> Any:
-        """``x[t]`` reads the value of a 0-d ``t`` and gives a view. ``x[t[None]]`` need not, but gives a copy."""
-        if value:
-            after = tensor[key].dim() - dim - 1
-            needs_room = isinstance(value[0], torch.Tensor) and value[0].dim() > after
-            return tensor.__setitem__(key, value[0].unsqueeze(-after - 1) if needs_room else value[0])
-        copy = tensor[key].squeeze(dim)
-        if not self.complete:
-            self.false_views += [(each, runtime_api.version(each)) for each in (tensor, copy)]
-        return copy
-
-
-def _max_pool1d(
-    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **rest: Any
-) -> Any:
-    """By way of two dimensions, since torch's own makes a symbolic length into a constant."""
-    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation))
-    pairs = [(unit, *leaves(value)) for unit, value in given]
-    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
-
 
 def _cost(name: str, args: Any, kwargs: Any) -> int:
     """About how many operations a call adds to the graph."""
     if name in ("__iter__", "unbind"):
         return torch_api.hint(args[0].shape[args[1] if args[1:] else kwargs.get("dim", 0)])
     return 8 * torch_api.hint(args[0].shape[args[-1] is True]) if name in _LOOPS else 1
-
-
-def _scalar_index(tensor: torch.Tensor, key: Any) -> tuple[tuple[Any, ...], int] | None:
-    """If the only tensor in an index is a 0-d integer: the index with it made 1-d, and the dimension that adds."""
-    parts = key if type(key) is tuple else (key,)
-    places = [i for i, part in enumerate(parts) if isinstance(part, (torch.Tensor, list, tuple, bool))]
-    scalar = parts[places[0]] if len(places) == 1 else None
-    if not isinstance(scalar, torch.Tensor) or scalar.dim() or scalar.dtype not in (torch.int64, torch.int32):
-        return None
-    skipped = tensor.dim() - sum(part is not None and part is not ... for part in parts)
-    dim = sum(skipped if part is ... else part is None or type(part) is slice for part in parts[: places[0]])
-    return tuple(part[None] if part is scalar else part for part in parts), dim
 
 
 class _Earlier(torch.autograd.Function):

@@ -145,14 +145,14 @@ def node_name(tensor: torch.Tensor) -> str:
     """The node that stands for a tensor in the graph being recorded."""
     with torch.no_grad():
         torch.ops.aten.alias.default(tensor)
-    return next(reversed(graph_being_recorded().nodes)).all_input_nodes[0].name
+    return next(iter(reversed(graph_being_recorded().nodes))).all_input_nodes[0].name
 
 
 @contextlib.contextmanager
 def tagging(tags: set[str]) -> Iterator[None]:
     """Mark the nodes that the block records with whatever ``tags`` holds when it ends."""
     graph = graph_being_recorded()
-    last = next(reversed(graph.nodes), None) if graph else None
+    last = next(iter(reversed(graph.nodes)), None) if graph else None
     yield
     for node in reversed(graph.nodes) if graph and tags else ():
         if node is last:

@@ -24,8 +24,7 @@ _IMPURE_MODULES = frozenset(
 _IMPURE_NAMES = frozenset(
     """builtins.print builtins.input builtins.open builtins.eval builtins.exec builtins.globals builtins.breakpoint
     builtins.datetime.now builtins.datetime.utcnow builtins.date.today builtins.datetime.today _thread.get_ident
-    _thread.start_new_thread torch.from_numpy torch._C._set_default_dtype torch.set_num_threads
-    torch._VariableFunctionsClass.from_numpy""".split()
+    _thread.start_new_thread torch.set_num_threads""".split()
 )
 # Functions of torch, written in Python, that read or change state which no guard covers.
 IMPURE_IN_TORCH = frozenset(
@@ -45,7 +44,11 @@ def is_users(module: str | None) -> bool:
 
 
 def is_impure(function: Any, name: str) -> bool:
-    return getattr(function, "__module__", None) in _IMPURE_MODULES or name in _IMPURE_NAMES
+    return (
+        getattr(function, "__module__", None) in _IMPURE_MODULES
+        or name in _IMPURE_NAMES
+        or name.endswith(".from_numpy")
+    )
 
 
 def is_setting(function: Any) -> bool:

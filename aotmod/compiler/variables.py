@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import importlib
+import importlib.util
 import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -43,7 +43,13 @@ class Variables:
             return [self.reads.take(scope, "item", use.name) for scope in self.functions.global_reads(code)]
         if use.scope == "free" and (cells := self.functions.cell_reads(code, use.name)):
             return cells
-        value = _imported(use.name, frame) if use.scope == "import" else frame.f_locals.get(use.name)
+        if use.scope == "import":
+            try:
+                name = importlib.util.resolve_name(use.name, frame.f_globals.get("__package__"))
+                return [self.reads.take(0, "import", name)]
+            except ImportError:
+                return []
+        value = frame.f_locals.get(use.name)
         if type(value) in torch_api.SYMBOLIC and use.attributes[:1] == ["__class__"]:
             self._give_up_symbols()
         if use.rebinds or not isinstance(value, (type, types.ModuleType)) or observer.builtins.is_replacement(value):
@@ -92,10 +98,3 @@ class Variables:
         if use.key and not (use.called and not left) and left in ([], ["get"]):
             read = observer.raw.entry(read, key, use.indexed) or read
         observer.see(read, raw=True)
-
-
-def _imported(name: str, frame: types.FrameType) -> Any:
-    try:
-        return importlib.import_module(name, frame.f_globals.get("__package__"))
-    except ImportError:
-        return None

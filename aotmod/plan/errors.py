@@ -28,8 +28,9 @@ class Fallback:
     line: int = 0
 
     def message(self, name: str) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
         source = linecache.getline(self.file, self.line).strip()
-        lines = [f"{name} runs eagerly: {self.file}:{self.line} {self.cause}", source and f"    {source}", self.repair]
+        lines = [f"{name} runs eagerly: {place} {self.cause}", source and f"    {source}", self.repair]
         return "\n".join(filter(None, lines))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import types
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ class Read:
 # Each step as the Python that takes it: {0} is the parent's value and {1} the argument.
 STEPS = {
     "module": "modules.get({1}, MISSING)",
+    "import": "modules.get({1}) or import_module({1})",  # one that forward itself makes
     "object": "objects[{1}]",  # nothing leads to it, so its plan cannot leave this process
     "type": "type({0})",
     "vars": "{0}.__dict__",
@@ -134,11 +136,13 @@ def contents(container: Any) -> tuple[Any, ...]:
 HELPERS = {
     "MISSING": MISSING,
     "modules": sys.modules,
+    "import_module": importlib.import_module,
     "get": dict.get,
     "contains": dict.__contains__,
     **{helper.__name__: helper for helper in (lookup, slot, cell, context, contents)},
 }
 
+_NAMED = ("module", "import", "object")
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
 
@@ -147,7 +151,7 @@ def label(reads: Sequence[Read], index: int) -> str:
     read = reads[index]
     if read.step in ROOTS:
         return read.step
-    if read.step in ("module", "object"):
+    if read.step in _NAMED:
         return str(read.arg)
     parent = reads[read.parent]
     key = label(reads, read.arg) if keyed_by_read(read.step) else repr(decode(read.arg))
@@ -170,7 +174,7 @@ def root(reads: Sequence[Read], index: int) -> str:
     """Where a path starts: at one of ``ROOTS``, or ``outside`` if it passes through a class or a function."""
     read = reads[index]
     while read.step not in ROOTS:
-        if read.step in ("module", "object", "type", "cell") or read.arg == "__globals__":
+        if read.step in (*_NAMED, "type", "cell") or read.arg == "__globals__":
             return "outside"
         read = reads[read.parent]
     return read.step

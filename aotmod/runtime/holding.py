@@ -36,7 +36,7 @@ def stable_reads(plan: Plan) -> list[int]:
     """The reads that do not depend on the arguments and that can be taken without running Python."""
     stable = {FN, SELF}
     for index, read in enumerate(plan.reads):
-        if read.step == "module" or (read.step in _NATIVE_STEPS and read.parent in stable):
+        if read.step in ("module", "import") or (read.step in _NATIVE_STEPS and read.parent in stable):
             if read.step == "keys" and plan.reads[read.parent].expect != "dict":
                 continue
             if read.guard != "same" or read.expect in stable:
@@ -53,7 +53,12 @@ def install(namespace: dict[str, Any], plan: Plan, exported: list[int]) -> Calla
         return lambda owner: None
     position = {index: i for i, index in enumerate(stable)}
     steps = [
-        (_NATIVE_STEPS.index(read.step), position.get(read.parent, 0), decode(read.arg), read.guard in ("const", "pin"))
+        (
+            _NATIVE_STEPS.index(read.step.replace("import", "module")),
+            position.get(read.parent, 0),
+            decode(read.arg),
+            read.guard in ("const", "pin"),
+        )
         for read in map(plan.reads.__getitem__, stable)
     ]
     get, refresh, forget = native.support.hold(steps, [position[index] for index in exported])

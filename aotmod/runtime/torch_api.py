@@ -32,6 +32,7 @@ any_autocast = _find("_C._is_any_autocast_enabled")
 bump_versions = _find("_C._increment_version")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing")
 pytree = _find("utils._pytree")
 _FunctionBase = _find("_C._FunctionBase")
 OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _find("library.CustomOpDef"))
@@ -97,10 +98,6 @@ def other_tracer_active() -> bool:
         or torch._ops._get_dispatch_mode_pre_dispatch(proxy)
         or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
     )
-
-
-def fx_tracing() -> bool:
-    return torch.fx._symbolic_trace._is_fx_tracing_flag
 
 
 def saved_tensor_hooks_active() -> bool:

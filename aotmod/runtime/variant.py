@@ -79,10 +79,6 @@ class Variant:
             return inputs is not MISS
         return accepts(self.executable.build, inputs[: len(self.plan.build_symbols)])
 
-    def give_up(self, fallback: Fallback | None, eagerly: Callable[..., Any]) -> None:
-        self.fallback = fallback
-        self.attach(None, eagerly)
-
     def attach(self, executable: Executable | None, eagerly: Callable[..., Any]) -> None:
         """``eagerly(error, fn, self, args, kwargs)`` takes over from a fallback plan, and from kernels that raise."""
         self.executable = executable

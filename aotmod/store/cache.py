@@ -10,8 +10,9 @@ import stat
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 from ..plan.errors import ArtifactError
 from . import archive
@@ -84,10 +85,10 @@ def entries(prefix: str = "") -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
 
-def find(kind: str, key: str) -> Iterator[tuple[Path, Archive]]:
+def find(kind: str, key: str, skip: Container[Any] = ()) -> Iterator[tuple[Path, Archive]]:
     for path, status in entries(f"{kind}-{key}-") if _usable_folder() else ():
         try:
-            if stat.S_ISREG(status.st_mode) and _is_private(status):
+            if path not in skip and stat.S_ISREG(status.st_mode) and _is_private(status):
                 yield path, archive.read(path)
         except ArtifactError as error:
             log.info("dropping a damaged cache entry: %s", error)
@@ -99,13 +100,15 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def put(kind: str, key: str, name: str, entry: Archive) -> None:
+def put(kind: str, key: str, name: str, entry: Archive) -> Path | None:
     if path := _usable_folder():
+        path /= f"{kind}-{key}-{name}.aotmod"
         try:
-            archive.write(path / f"{kind}-{key}-{name}.aotmod", entry, mode=0o600)
+            archive.write(path, entry, mode=0o600)
         except (OSError, ArtifactError) as error:
             _warn_unwritable(error)
         _evict()
+    return path
 
 
 def _evict() -> None:

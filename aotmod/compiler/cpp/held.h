@@ -40,7 +40,9 @@ class Held {
   static uint64_t version(PyObject* dict) {
 #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+    auto* object = reinterpret_cast<PyDictObject*>(dict);
+    // From 3.13, setting an attribute that is stored inside its object leaves the version of its __dict__ as it was.
+    return PY_VERSION_HEX >= 0x030C0000 && object->ma_values ? 0 : object->ma_version_tag;
 #else
     return 0;  // unknown, so look again
 #endif

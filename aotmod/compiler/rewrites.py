@@ -1,0 +1,54 @@
+"""Calls that do not trace well as they are, and their equivalents that do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def traceable(func: Any, name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    if name == "max_pool1d" and func.__module__ == "torch.nn.functional" and not kwargs.get("return_indices"):
+        return _max_pool1d
+    if func is torch.lstm:
+        return _lstm
+    return torch.Tensor.detach if name == "data" else func
+
+
+def _lstm(*args: Any) -> Any:
+    """oneDNN's kernel keeps what its backward needs in grad mode only, and a compiled forward runs without."""
+    with torch.backends.mkldnn.flags(torch.backends.mkldnn.enabled and not torch.is_grad_enabled(), None, None, None):
+        output, *states = torch.lstm(*args)
+    initial = next(arg for arg in args if isinstance(arg, (tuple, list)))
+    return output, *map(torch.Tensor.reshape_as, states, initial)  # torch 2.11 traces them with a dimension too many
+
+
+def _max_pool1d(
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **rest: Any
+) -> Any:
+    """By way of two dimensions, since torch's own makes a symbolic length into a constant."""
+    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation))
+    pairs: list[Any] = [(unit, *value) if isinstance(value, (tuple, list)) else (unit, value) for unit, value in given]
+    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
+
+
+def scalar_index(tensor: torch.Tensor, key: Any) -> tuple[tuple[Any, ...], int] | None:
+    """If the only tensor in an index is a 0-d integer: the index with it made 1-d, and the dimension that adds."""
+    parts = key if type(key) is tuple else (key,)
+    places = [i for i, part in enumerate(parts) if isinstance(part, (torch.Tensor, list, tuple, bool))]
+    scalar = parts[places[0]] if len(places) == 1 else None
+    if not isinstance(scalar, torch.Tensor) or scalar.dim() or scalar.dtype not in (torch.int64, torch.int32):
+        return None
+    skipped = tensor.dim() - sum(part is not None and part is not ... for part in parts)
+    dim = sum(skipped if part is ... else part is None or type(part) is slice for part in parts[: places[0]])
+    return tuple(part[None] if part is scalar else part for part in parts), dim
+
+
+def index_by_scalar(tensor: torch.Tensor, key: tuple[Any, ...], dim: int, *value: Any) -> Any:
+    """``x[t]`` reads the value of a 0-d ``t`` and gives a view. ``x[t[None]]`` need not, but gives a copy."""
+    if not value:
+        return tensor[key].squeeze(dim)
+    after = tensor[key].dim() - dim - 1
+    needs_room = isinstance(value[0], torch.Tensor) and value[0].dim() > after
+    tensor[key] = value[0].unsqueeze(-after - 1) if needs_room else value[0]
