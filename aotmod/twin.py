@@ -80,7 +80,7 @@ class _Forward:
         if twin is None:
             return self.base.forward
         if is_dynamo_compiling():
-            return twin.__dict__.get("forward") or types.MethodType(self.base.forward, twin)
+            return twin.__dict__.get("forward") or functools.partial(self.base.forward, twin)
         if own := own_forward(twin):  # one that wraps the compiled forward, as an offloading hook does, stays Python
             return own if _leads_to_compiled(own) else _compile_own(own, self.site)
         function = uncompiled(self.base.forward)

@@ -26,8 +26,8 @@ def autograd_nodes(tensors: Sequence[torch.Tensor], stop: Any = None) -> Iterato
             pending += [] if is_input_node(node) else [following for following, _ in node.next_functions]
 
 
-def has_user_backward(nodes: Iterator[Any]) -> bool:
-    return any(isinstance(node, torch_api.PythonNode) and not is_input_node(node) for node in nodes)
+def count_user_backwards(nodes: Iterator[Any]) -> int:
+    return sum(isinstance(node, torch_api.PythonNode) and not is_input_node(node) for node in nodes)
 
 
 class Aliases:
@@ -68,7 +68,7 @@ class Aliases:
         return [self._take(tensors[index], how) for index, how in self.outputs]
 
     def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
-        if has_user_backward(autograd_nodes([view], stop=base.grad_fn)):
+        if count_user_backwards(autograd_nodes([view], stop=base.grad_fn)):
             return self._output(index, "copy")  # a custom Function handed back its input
         tracked = torch_api.base_of(view) is base and (
             view.grad_fn or not (base.requires_grad and torch.is_grad_enabled())

@@ -36,6 +36,7 @@ class Builtins:
         }
         self._overrides = {real.__name__: self._when_watching(real, fake) for real, fake in overrides.items()}
         self._overrides["type"] = _type_override(self._when_watching(type, self._type))
+        observer.reads.hidden.update(dict.fromkeys(map(id, self._overrides.values()), MISSING))
 
     def _when_watching(self, real: Any, override: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (override if self.observer.watching() else real)(*args, **kwargs)
@@ -56,8 +57,17 @@ class Builtins:
                 cls, "__getattr__", self._when_watching(object.__getattribute__, self.observer.tensors.attribute)
             )
 
+        native_apply = vars(torch.autograd.Function)["apply"]
+        if not isinstance(native_apply, classmethod):  # in later versions of torch it has no frame to be watched
+
+            def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+                return native_apply.__get__(None, cls)(*args, **kwargs)
+
+            self._patch(torch.autograd.Function, "apply", classmethod(apply))
+
     def _patch(self, cls: type, name: str, method: Any) -> None:
         self._patched.append((cls, name, vars(cls).get(name, MISSING)))
+        self.observer.reads.hidden[id(method)] = self._patched[-1][2]
         setattr(cls, name, method)
 
     def remove(self) -> None:

@@ -93,7 +93,7 @@ class Frames:
                     observer.see(read, raw=True)
         elif module == "torch.utils.hooks" and name == "setup_input_hook":
             observer.refuse("calls a module that has a backward hook", "Put the hook on the compiled layer itself.")
-        elif module == "torch.autograd.function" and name == "apply" and "cls" in frame.f_locals:
+        elif module.startswith(("torch.autograd.function", "aotmod")) and name == "apply" and "cls" in frame.f_locals:
             # Function.apply never reaches the torch function mode, which would swap real tensors for fakes.
             variables = frame.f_locals
             variables["args"] = observer.tensors.convert(variables["args"])

@@ -24,23 +24,20 @@ _CPP = Path(__file__).parent / "cpp"
 
 
 def decompositions() -> dict[Any, Any]:
-    """Inductor's own, and integer division that raises on a zero divisor. Only floor division does in its kernels."""
+    """Inductor's own, and a check before integer division, where a zero divisor would end the process."""
+    table, aten = dict(torch_api.inductor_decompositions()), torch.ops.aten
 
-    def is_integer(value: Any) -> bool:
-        return not (value.is_floating_point() or value.is_complex()) if torch.is_tensor(value) else type(value) is int
+    def checked(op: Any, otherwise: Any, a: Any, b: Any, **kwargs: Any) -> Any:
+        is_integer = torch.is_tensor(b) and not torch.result_type(a, b).is_floating_point
+        if not is_integer or kwargs.get("rounding_mode", True) is None or hasattr(b, "is_nonzero_divisor"):
+            return otherwise(a, b, **kwargs) if otherwise else NotImplemented
+        torch_api.assert_in_graph((b != 0).all(), "ZeroDivisionError")
+        safe: Any = torch.where(b == 0, 1, b)
+        safe.is_nonzero_divisor = True
+        return op(a, safe, **kwargs)
 
-    def divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
-        if rounding_mode != "trunc" or not (is_integer(a) and is_integer(b) and torch.is_tensor(b)):
-            return NotImplemented
-        floor = torch.div(a, b, rounding_mode="floor")
-        return floor + ((floor < 0) & (floor * b != a))
-
-    def remainder(a: Any, b: Any) -> Any:
-        quotient = divide(a, b, rounding_mode="trunc")
-        return quotient if quotient is NotImplemented else a - quotient * b
-
-    aten = torch.ops.aten
-    return {**torch_api.inductor_decompositions(), aten.div.Tensor_mode: divide, aten.fmod.Tensor: remainder}
+    divisions = aten.div.Tensor_mode, aten.floor_divide.default, aten.fmod.Tensor, aten.remainder.Tensor
+    return table | {op: functools.partial(checked, op, table.get(op)) for op in divisions}
 
 
 def _cpp_source(name: str) -> str:

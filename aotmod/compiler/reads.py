@@ -24,6 +24,7 @@ class Reads:
         self.values = list(roots)
         self.first: dict[int, int] = {}  # by id: the read that first found an object
         self.objects: list[Any] = []
+        self.hidden: dict[int, Any] = {}  # by the id of something that the trace installed: what is usually there
         self._taken: dict[tuple[int, str, str], int] = {}
 
     def take(self, parent: int, step: str, arg: Any = None) -> int:
@@ -32,7 +33,8 @@ class Reads:
         key = parent, step, repr(encoded)
         if key not in self._taken:
             given = self.values[arg] if paths.keyed_by_read(step) else arg
-            self.values.append(_stepper(step)(self.values[parent], given, self.objects))
+            value = _stepper(step)(self.values[parent], given, self.objects)
+            self.values.append(self.hidden.get(id(value), value))
             self.list.append(Read(parent, step, encoded))
             self._taken[key] = len(self.list) - 1
         return self._taken[key]

@@ -38,6 +38,7 @@ PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
+assert_in_graph = torch.ops.aten._assert_async.msg
 make_fx = proxy_tensor.make_fx
 
 # Settings of the attention operator, which torch reads in C++.

@@ -23,7 +23,7 @@ from ..runtime.checks import current_state, overlap
 from ..runtime.describe import describe
 from ..runtime.randomness import same_random_state
 from . import portable, torch_api
-from .aliases import Aliases, autograd_nodes, has_user_backward
+from .aliases import Aliases, autograd_nodes, count_user_backwards
 from .attributes import MODULE_FIELDS
 from .capture import Captured, capture
 from .failure import MOVE_OUT, REGISTER, Choices, Restart, Unsupported
@@ -98,6 +98,7 @@ class _Attempt:
         self.copied: list[int] = []
         self.mutated: list[int] = []
         self.overlapping = False
+        self.user_backwards = 0
         self.saved: set[int] = set()  # the storages that eager's autograd would keep
 
     def run(self) -> tuple[Plan, Computation]:
@@ -183,8 +184,11 @@ class _Attempt:
                 own = observer.tensors.fakes[read].grad_fn
                 if not all(any(map(is_input_node, autograd_nodes([output], own))) for output in outputs):
                     self._demote()
-        if has_user_backward(autograd_nodes(outputs)):  # run it once, to see what it reads
+        self.user_backwards = count_user_backwards(autograd_nodes(outputs))
+        if self.user_backwards:  # run them once, to see what they read
             leaves = [node for node in autograd_nodes(outputs) if is_input_node(node)]
+            if any(type(getattr(node, "variable", None)) in (torch.Tensor, torch.nn.Parameter) for node in leaves):
+                observer.refuse("passes an outer tensor to a stored Function.apply", "Call it as Class.apply(...).")
             edges = [torch.autograd.graph.GradientEdge(node, 0) for node in leaves]
             gradients = [torch.empty_like(output) for output in outputs]
             observer.in_backward = True
@@ -222,6 +226,8 @@ class _Attempt:
                 {role: [captured.numbers.get(name or "") for name in names] for role, names in region.items()}
                 for region in observer.regions.found
             ]
+            if sum(bool(region["results"]) for region in computation.regions) < self.user_backwards:
+                computation.regions.append({})  # one went unseen
             is_argument = (read in unsaved and self.reads.root(read) in ("args", "kwargs") for read in inputs)
             computation.unsaved = [i for i, yes in enumerate(is_argument) if yes and i not in computation.mutated]
         computation.settings = [self.state["default dtype"], self.state["deterministic"]]

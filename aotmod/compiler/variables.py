@@ -31,8 +31,6 @@ class Variables:
         for read in self._find(frame, use):
             if use.rebinds:
                 self.observer.refuse(f"assigns to the outer variable {use.name}", _KEEP_ON_MODULE)
-            if self.observer.builtins.is_replacement(self.reads.values[read]):
-                self.reads.values[read] = MISSING
             if self.reads.values[read] is MISSING and use.scope == "global":
                 self._use_builtin(frame, use)
             self._follow(frame, read, use)

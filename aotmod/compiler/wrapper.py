@@ -28,7 +28,8 @@ def names_in(node: ast.AST, context: type = ast.Load) -> list[str]:
 
 def parse(source: str) -> tuple[dict[str, Kernel], list[str], list[ast.stmt]]:
     """The kernels by name, the names of the inputs, and the statements that follow their unpacking."""
-    module = ast.parse(source)
+    # Later versions of torch check the dtype too, with a function that would need Inductor imported.
+    module = ast.parse(re.sub(r"assert_tensor_metadata\((.*), torch\.\w+(.*)", r"assert_size_stride(\1\2", source))
     kernels = {}
     for node in module.body:
         if isinstance(node, ast.Assign) and called(node.value).startswith("async_compile."):
@@ -44,7 +45,7 @@ def parse(source: str) -> tuple[dict[str, Kernel], list[str], list[ast.stmt]]:
 
 def _catch_in_threads(code: str) -> str:
     """An exception that leaves an OpenMP block ends the process. Keep a failed index check for the driver to raise."""
-    if "TORCH_CHECK(" not in code:
+    if "TORCH_CHECK(" not in code and "throw " not in code:
         return code
     lines = code.split("\n")
     for index, line in enumerate(lines):

@@ -101,8 +101,8 @@ class _UserBackward(torch.autograd.Function):
 
 def differentiable_backward(computation: Computation, inputs: list[Any], gradients: list[Any], states: States) -> Any:
     """For ``create_graph=True``: run the joint graph again from the inputs, with autograd recording."""
-    if computation.steps:
-        raise CompileError(f"create_graph=True cannot pass through a compiled scan. {_USE_ORIGINAL}")
+    if computation.steps or not all(computation.regions):
+        raise CompileError(f"create_graph=True cannot pass through a scan or a stored Function.apply. {_USE_ORIGINAL}")
     with drawing_from(states):
         results = partial_backward(computation.graph, [*inputs, *gradients], len(gradients), computation.regions)
     return results[computation.output_count :]
