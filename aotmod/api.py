@@ -169,9 +169,14 @@ def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
 
 def save(compiled: Any, path: str | os.PathLike[str]) -> None:
     """Write every build that ``compiled``, or the compiled layers inside it, has into one file, without weights."""
+    layers = dict(compiled.named_modules()) if isinstance(compiled, nn.Module) else {}
     with library.lock:
         parts = list(compiled_parts(compiled))
-        variants = {id(v): (site.name, v) for _, site, caller in parts for v in caller.variants if v.executable}
+        variants: dict[int, tuple[str, Any]] = {}
+        for name, site, caller in parts:  # a layer also has the buckets that were built through its other twins
+            fn, owner, *_ = call_for(layers.get(name, compiled), (), {})
+            found = (v for v in site.variants if v.executable and (v in caller.variants or v.serves(fn, owner)))
+            variants |= {id(variant): (site.name, variant) for variant in found}
     if not variants:
         state = (
             "has not been built yet. Call it first, or pass example_inputs"

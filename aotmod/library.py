@@ -7,6 +7,8 @@ import contextlib
 import dataclasses
 import importlib
 import logging
+import os
+import shutil
 import sys
 import threading
 import time
@@ -115,15 +117,15 @@ def executable_for(
     if executable := _existing(key, symbols, backend_name):
         return executable
     computation = computation or next((build.computation for build in _builds[key]), None)
-    if computation is None:
-        return None
-    if backend == "inductor" and not compiler("torch_api").cpp_compiler():
+    if backend == "inductor" and not _has_cpp_compiler():
         warn_once(
-            "aotmod found no C++ compiler, so it uses the slower aten backend. Install g++ or clang++ (on Debian or "
+            "aotmod found no C++ compiler, so it uses the slower aten backend. Install one (on Debian or "
             "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX.",
             RuntimeWarning,
         )
         return executable_for(key, symbols, dataclasses.replace(options, backend="aten"), name, computation)
+    if computation is None:
+        return None
     if backend != "aten" and sum(build.backend == backend_name for build in _builds[key]) >= MAX_BUILDS:
         warn_once(
             f"{backend_name} needs a new build of {name} for each size, so further sizes use aten.", RuntimeWarning
@@ -139,6 +141,11 @@ def executable_for(
     if isinstance(backend, str):
         cache.put("build", digest(key, backend, machine), digest(build.guards()), Archive(builds=[build]))
     return executable
+
+
+def _has_cpp_compiler() -> bool:
+    """Looks where Inductor does, without importing it."""
+    return bool(shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")))
 
 
 def _existing(key: str, symbols: Sequence[int], backend: str) -> Executable | None:

@@ -61,7 +61,7 @@ def chart(results, path):
         bars = axes[index].barh(names, values, color=["tab:orange" if name == "aotmod" else "silver" for name in names])
         axes[index].bar_label(bars, map(number, values), padding=2, fontsize=9)
         axes[index].set(xlim=(0, values[0] * 1.3), xticks=[], xlabel="µs a call")
-        axes[index].set_title(result.title, fontsize=10)
+        axes[index].set_title(result.title, fontsize=10, loc="right")
     sizes = [result.title.split()[2].rstrip(",") for result in growth]
     for name, colour in (("aotmod", "tab:orange"), ("torch.compile", "tab:blue"), ("ONNX Runtime", "tab:gray")):
         axes["growth"].plot(sizes, [r.values["eager"] / r.values[name] for r in growth], "o-", label=name, color=colour)

@@ -150,6 +150,17 @@ def test_an_artifact_has_a_readable_manifest_and_no_weights(tmp_path):
     assert (manifest["format"], manifest["version"]) == ("aotmod", 1) and len(manifest["sha256"]) == 2
 
 
+def test_an_artifact_holds_the_buckets_of_every_twin_of_a_layer(tmp_path):
+    layer = Affine()
+    for rows in (2, 4):
+        compiled = compile(layer, dynamic=False, example_inputs=(torch.randn(rows, 4),))
+    aotmod.save(compiled, tmp_path / "buckets")
+    aotmod.reset()
+    aotmod.load(tmp_path / "buckets")
+    run_affine(rows=2, dynamic=False), run_affine(rows=4, dynamic=False)
+    assert counts() == (0, 0)
+
+
 def test_saving_nothing_says_why(tmp_path):
     with pytest.raises(aotmod.ArtifactError, match="has not been built yet"):
         aotmod.save(compile(Affine()), tmp_path / "x")

@@ -20,6 +20,7 @@ from .portable import Retraced
 
 log = logging.getLogger("aotmod")
 
+_GENERAL = "the %s graph keeps Inductor's own wrapper: %s"
 _CPP = Path(__file__).parent / "cpp"
 
 
@@ -83,11 +84,14 @@ def lower(build: Build, prepare: Callable[[Graph, int], Retraced]) -> None:
         try:
             driver = Driver(program.source, program.graph, constants)
             drivers[name] = driver, _compile(driver.cpp(_cpp_source("driver.h")), with_kernels=True)
-        except NotNative as reason:
-            log.info("the %s graph keeps Inductor's own wrapper: %s", name, reason)
+        except Exception as reason:
+            log.info(_GENERAL, name, reason, exc_info=not isinstance(reason, NotNative))
     if support := _load_support():
         build.binaries[native.SUPPORT] = support
         for name, (driver, library) in drivers.items():
+            if library.exception():
+                log.info(_GENERAL, name, library.exception())
+                continue
             program = build.programs[name]
             program.source, program.library = driver.python(), f"{name}.so"
             build.binaries[program.library] = library.result()

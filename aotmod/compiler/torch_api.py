@@ -279,13 +279,6 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, 
     return compiled.source_code, dict(compiled.constants or {})
 
 
-def cpp_compiler() -> str | None:
-    """The C++ compiler that Inductor would use, if there is one."""
-    import shutil
-
-    return next(filter(None, (shutil.which(name) for name in torch._inductor.config.cpp.cxx if name)), None)
-
-
 def compile_cpp(source: str, with_kernels: bool) -> Callable[[], str]:
     """Prepare a build with Inductor's flags and cache. Calling the result gives the shared library's path."""
     from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache

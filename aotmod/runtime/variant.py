@@ -79,6 +79,10 @@ class Variant:
             return inputs is not MISS
         return accepts(self.executable.build, inputs[: len(self.plan.build_symbols)])
 
+    def serves(self, fn: Any, owner: Any) -> bool:
+        """Whether the guards on the layer itself hold, whatever the arguments."""
+        return self._namespace["gather"](fn, owner) is not None
+
     def attach(self, executable: Executable | None, eagerly: Callable[..., Any]) -> None:
         """``eagerly(error, fn, self, args, kwargs)`` takes over from a fallback plan, and from kernels that raise."""
         self.executable = executable
