@@ -97,7 +97,7 @@ def find(kind: str, key: str, skip: Container[Any] = ()) -> Iterator[tuple[Path,
 
 def mark_used(path: Path) -> None:
     with contextlib.suppress(OSError):
-        os.utime(path)
+        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock is too coarse to order entries
 
 
 def put(kind: str, key: str, name: str, entry: Archive) -> Path | None:
@@ -105,6 +105,7 @@ def put(kind: str, key: str, name: str, entry: Archive) -> Path | None:
         path /= f"{kind}-{key}-{name}.aotmod"
         try:
             archive.write(path, entry, mode=0o600)
+            mark_used(path)
         except (OSError, ArtifactError) as error:
             _warn_unwritable(error)
         _evict()
