@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from .dispatch import Site, site_for
 from .options import Options
 from .plan.paths import cell, lookup, raw_state, slot_names
-from .runtime import torch_api
+from .runtime import native, torch_api
 from .runtime.variant import MISS
 
 _classes: weakref.WeakValueDictionary[tuple[Any, ...], type] = weakref.WeakValueDictionary()
@@ -121,19 +121,16 @@ class _Quiet:
         """Keeps the generated subclass from the original's ``__init_subclass__``, which may wrap or register it."""
 
 
-_HOOKS_0, _HOOKS_1, _HOOKS_2, _HOOKS_3 = torch_api.GLOBAL_HOOKS
+# Where a module's hooks are, and the name of a forward that is set on the instance.
+_DETOURS = (*torch_api.GLOBAL_HOOKS, *torch_api.OWN_HOOK_NAMES, "forward")
 
 
 def _fast_call(base: Any, calls: dict[int, Any], call_slowly: Any) -> Any:
     """With no hook to run, go past ``Module.__call__`` and ``forward``, straight to the generated call."""
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (hit := calls.get(id(self))):
-            state = self.__dict__
-            if not (
-                state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-                or state["_backward_pre_hooks"] or _HOOKS_0 or _HOOKS_1 or _HOOKS_2 or _HOOKS_3 or "forward" in state
-            ) and (result := hit(base.forward, self, args, kwargs)) is not MISS:  # fmt: skip
+        if not is_dynamo_compiling() and (hit := native.direct_call(calls, self, _DETOURS)):
+            if (result := hit(base.forward, self, args, kwargs)) is not MISS:
                 return result
         return call_slowly(self, args, kwargs)
 

@@ -113,6 +113,19 @@ def test_held_references_see_every_change_and_keep_nothing_alive():
     assert not torch.equal(first, compiled(x)) and counts() == (1, 1)
 
 
+def test_hooks_and_an_instance_forward_divert_the_direct_call():
+    layer, x = compile(Scale(), backend="inductor"), torch.randn(8)
+    wanted = layer(x)
+    for register in (layer.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda module, args, out: out + 1):
+            close(layer(x), wanted + 1)
+        close(layer(x), wanted)
+    inner = layer.forward
+    layer.forward = lambda x: inner(x) * 2
+    close(layer(x), wanted * 2)
+    assert counts() == (1, 1)
+
+
 def test_calls_show_in_the_profiler_by_name():
     compiled, x = compile(Scale(), backend="inductor"), torch.randn(8)
     compiled(x)

@@ -17,6 +17,7 @@ from . import torch_api
 SUPPORT = "support.so"  # the name of compiler/cpp/support.cpp, compiled, among a build's binaries
 
 support: Any = None  # that extension, once any build has brought it
+direct_call: Any = lambda calls, module, detours: None  # until then, twins go by way of Module.__call__
 _libraries: dict[bytes, ctypes.CDLL] = {}
 _folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -36,7 +37,7 @@ def _as_file(binary: bytes) -> str:
 
 
 def load_support(binary: bytes) -> None:
-    global support
+    global support, direct_call
     if support is None:
         loader = importlib.machinery.ExtensionFileLoader("aotmod_support", _as_file(binary))
         module = importlib.util.module_from_spec(
@@ -45,7 +46,7 @@ def load_support(binary: bytes) -> None:
         probe = torch.empty(0, device="cpu")
         if module.impl_address(probe) != torch_api.impl_address(probe):
             raise ImportError("this torch lays out its Python tensors in an unknown way")
-        support = module
+        support, direct_call = module, module.direct_call
 
 
 def load_run(binary: bytes, symbol: str) -> Any:

@@ -37,9 +37,9 @@ pytree = _find("utils._pytree")
 _FunctionBase = _find("_C._FunctionBase")
 OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _find("library.CustomOpDef"))
 
-# Dicts that are changed in place, never replaced.
-GLOBAL_HOOK_NAMES = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
-GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]
+OWN_HOOK_NAMES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOK_NAMES = [f"_global{name}" for name in OWN_HOOK_NAMES]
+GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]  # changed in place, never replaced
 
 # Module globals that the generated call reads, as Python over NAMESPACE.
 NAMESPACE = {"forward_ad": torch.autograd.forward_ad, "profiler": torch.autograd.profiler}

@@ -177,6 +177,24 @@ PyObject* hold(PyObject*, PyObject* const* args, Py_ssize_t) {
   return functions;
 }
 
+// (calls, module, detours) -> calls.get(id(module)), or None if any detour is there and is not an empty dict.
+// A detour is a dict, or the name of an attribute of the module's own.
+PyObject* direct_call(PyObject*, PyObject* const* args, Py_ssize_t) {
+  PyObject* state = PyObject_GenericGetDict(args[1], nullptr);
+  if (!state) return nullptr;
+  bool direct = true;
+  for (Py_ssize_t i = 0; direct && i < PyTuple_GET_SIZE(args[2]); i++) {
+    PyObject* detour = PyTuple_GET_ITEM(args[2], i);
+    if (PyUnicode_CheckExact(detour)) detour = PyDict_GetItemWithError(state, detour);
+    direct = !detour || (PyDict_Check(detour) && PyDict_GET_SIZE(detour) == 0);
+  }
+  Py_DECREF(state);
+  PyObject* key = direct ? PyLong_FromVoidPtr(args[1]) : nullptr;
+  PyObject* call = key ? PyDict_GetItemWithError(args[0], key) : nullptr;
+  Py_XDECREF(key);
+  return PyErr_Occurred() ? nullptr : Py_NewRef(call ? call : Py_None);
+}
+
 PyObject* impl_address(PyObject*, PyObject* tensor) { return PyLong_FromVoidPtr(unpack(tensor).unsafeGetTensorImpl()); }
 
 }  // namespace aotmod
@@ -184,6 +202,7 @@ PyObject* impl_address(PyObject*, PyObject* tensor) { return PyLong_FromVoidPtr(
 PyMODINIT_FUNC PyInit_aotmod_support() {
   static PyMethodDef methods[] = {{"bind_run", aotmod::bind_run, METH_O, nullptr},
                                   {"hold", PyCFunction(aotmod::hold), METH_FASTCALL, nullptr},
+                                  {"direct_call", PyCFunction(aotmod::direct_call), METH_FASTCALL, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "aotmod_support", nullptr, -1, methods};
