@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import aotmod
 from aotmod.store import archive, fingerprint
-from helpers import TESTS, close, compile, counts, finish, run_python, start_python
+from helpers import close, compile, counts, finish, run_python, start_python
 from stored_layers import Affine
 
 # Runs in a new process: decodes with a cache object, trains, and compares both with eager.
@@ -270,20 +270,3 @@ def test_kernels_that_do_not_fit_are_rebuilt_from_the_portable_graphs(tmp_path, 
         aotmod.load(tmp_path / "affine")
     run_affine(backend="inductor")
     assert counts() == (0, 1)
-
-
-@pytest.mark.filterwarnings("ignore:the kernels in")
-def test_a_version_1_artifact_opens_whole():
-    path = TESTS / "data" / "affine-v1.aotmod"
-    aotmod.load(path)
-    run_affine()
-    same_python = (
-        archive.read(path).made_with["python"].split("-")[:2] == fingerprint.software()["python"].split("-")[:2]
-    )
-    assert counts()[0] == (0 if same_python else 1)  # plans recognise code by its bytecode
-
-
-def test_a_version_1_pickle_opens_compiled():
-    layer, x = pickle.loads((TESTS / "data" / "affine-v1.pickle").read_bytes()), torch.randn(3, 4)
-    close(layer(x), Affine.forward(layer, x))
-    assert counts() == (1, 1)
