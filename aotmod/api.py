@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import dispatch, library, stacks, twin
-from .caller import Caller
-from .dispatch import Site
+from . import stacks, twin
+from .dispatch import catalog, process
+from .dispatch import site as dispatch
+from .dispatch.site import Site
+from .dispatch.variants import Caller
 from .options import Options
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
 from .plan.paths import label
-from .runtime import graphs
+from .runtime.run import graphs
 from .store import archive, fingerprint
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -141,16 +143,16 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
     """
     if not callable(module):
         raise TypeError(f"module must be an nn.Module or a function, not {module!r:.80}")
-    call, tracer = call_for(module, args, kwargs), library.compiler("tracer")
-    with library.lock:
+    call, tracer = call_for(module, args, kwargs), process.compiler("trace.tracer")
+    with process.lock:
         traced = tracer.Traced(call, tracer.History(dynamic=False), promote=False)
-        library.counts["traces"] += 1
+        process.counts["traces"] += 1
         if traced.error is not None:
             tracer.raise_eagers_error(call, traced.error)
         if traced.plan.fallback:
             raise CompileError(traced.plan.fallback.message(getattr(module, "__name__", type(module).__name__)))
         paths = [label(traced.plan.reads, read) for read in traced.plan.inputs]
-        return library.compiler("listing").lifted_graph(traced.computation, paths, traced.inputs)
+        return process.compiler("graph.listing").lifted_graph(traced.computation, paths, traced.inputs)
 
 
 def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
@@ -170,7 +172,7 @@ def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
 def save(compiled: Any, path: str | os.PathLike[str]) -> None:
     """Write every build that ``compiled``, or the compiled layers inside it, has into one file, without weights."""
     layers = dict(compiled.named_modules()) if isinstance(compiled, nn.Module) else {}
-    with library.lock:
+    with process.lock:
         parts = list(compiled_parts(compiled))
         variants: dict[int, tuple[str, Any]] = {}
         for name, site, caller in parts:  # a layer also has the buckets that were built through its other twins
@@ -208,8 +210,8 @@ def load(path: str | os.PathLike[str]) -> None:
             f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    with library.lock:
-        library.add_archive(contents)
+    with process.lock:
+        catalog.add_archive(contents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,11 +224,12 @@ class Stats:
 
 def stats() -> Stats:
     """Counts for the whole process, since it began or since ``reset``."""
-    return Stats(**library.counts)
+    return Stats(**process.counts)
 
 
 def reset() -> None:
     """Forget the counts, and every plan and build in memory. Compiled modules go on working."""
-    with library.lock:
-        library.reset()
+    with process.lock:
+        process.reset()
+        catalog.reset()
         dispatch.reset()

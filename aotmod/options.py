@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .runtime.describe import qualified_name
+from .runtime.call.describe import qualified_name
 
 
 @dataclass(frozen=True)

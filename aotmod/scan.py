@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .runtime import loop, torch_api
+from .runtime import torch_api
+from .runtime.run import loop
 
 pytree = torch_api.pytree
 Tensors = list[torch.Tensor]

@@ -13,11 +13,12 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .dispatch import Site, site_for
+from .dispatch.site import Site, site_for
 from .options import Options
 from .plan.paths import cell, lookup, raw_state, slot_names
-from .runtime import native, torch_api
-from .runtime.variant import MISS
+from .runtime import torch_api
+from .runtime.call.variant import MISS
+from .runtime.native import loader
 
 _classes: weakref.WeakValueDictionary[tuple[Any, ...], type] = weakref.WeakValueDictionary()
 _functions: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
@@ -129,7 +130,7 @@ def _fast_call(base: Any, calls: dict[int, Any], call_slowly: Any) -> Any:
     """With no hook to run, go past ``Module.__call__`` and ``forward``, straight to the generated call."""
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (hit := native.direct_call(calls, self, _DETOURS)):
+        if not is_dynamo_compiling() and (hit := loader.direct_call(calls, self, _DETOURS)):
             if (result := hit(base.forward, self, args, kwargs)) is not MISS:
                 return result
         return call_slowly(self, args, kwargs)

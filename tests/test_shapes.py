@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aotmod
-from aotmod.caller import MAX_VARIANTS
-from aotmod.library import MAX_BUILDS
+from aotmod.dispatch.catalog import MAX_BUILDS
+from aotmod.dispatch.variants import MAX_VARIANTS
 from helpers import close, compile, counts, lenient, same_training
 from layers import Block
 

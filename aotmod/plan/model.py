@@ -65,7 +65,7 @@ class Computation:
     mutated: list[int] = field(default_factory=list)
     unsaved: list[int] = field(default_factory=list)  # inputs that eager lets a caller overwrite before backward
     random: bool = False
-    regions: list[dict[str, list[Any]]] = field(default_factory=list)  # see compiler/regions.py
+    regions: list[dict[str, list[Any]]] = field(default_factory=list)  # see compiler/trace/regions.py
     settings: list[Any] = field(default_factory=list)  # the global settings that its operators depend on
     steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of scans
 

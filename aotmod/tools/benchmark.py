@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import api
-from ..runtime.randomness import same_random_state
+from ..runtime.run.randomness import same_random_state
 from .copies import Subject
 from .report import Report, count, table
 from .timing import clock, interleave

@@ -7,11 +7,12 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import api, library
+from .. import api
+from ..dispatch import process
 from ..plan.errors import Fallback
 from ..plan.paths import label
-from ..runtime import graphs
-from ..runtime.variant import Variant
+from ..runtime.call.variant import Variant
+from ..runtime.run import graphs
 from .report import Report, count
 
 
@@ -77,7 +78,7 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
     """Report on a compiled module or function, or on a model that holds compiled layers."""
     users: dict[Variant, list[str]] = collections.defaultdict(list)
     eager: dict[tuple[str, Fallback], collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    with library.lock:
+    with process.lock:
         parts = list(api.compiled_parts(compiled))
         for name, site, caller in parts:
             for variant in caller.variants:

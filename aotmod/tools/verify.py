@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import api, dispatch
-from ..runtime.randomness import same_random_state
+from .. import api
+from ..dispatch import site as dispatch
+from ..runtime.run.randomness import same_random_state
 from .copies import Subject, walk
 from .report import Report, count, table
 

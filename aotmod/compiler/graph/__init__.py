@@ -1,0 +1,1 @@
+"""Captures, stores and partitions graphs. Knows none of the user's objects."""

@@ -1,0 +1,81 @@
+"""Captures a function of fake tensors, with its backward, as a computation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...plan.model import Computation, Graph
+from ...runtime.run.layout import memory_order, span
+from ..torch_api import fx, symbolic
+from ..torch_api.symbolic import Symbols
+from . import portable
+
+
+class Captured(NamedTuple):
+    computation: Computation
+    inputs: list[int]  # which of the function's inputs it takes, in its own order
+    symbols: list[Any]
+    numbers: dict[str, int]  # of the values, by the name of their FX node
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def _draws_numbers(node: torch.fx.Node) -> bool:
+    """Attention operators count as random, but draw nothing without dropout."""
+    is_attention = "attention" in str(node.target)
+    return is_random(node.target) and (not is_attention or any(type(arg) is float and arg > 0 for arg in node.args))
+
+
+def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
+    """Give a dense output eager's strides, which a backend's decompositions would be free to change."""
+    size, stride = (list(map(symbolic.hint, numbers)) for numbers in (value.shape, value.stride()))
+    if sum(n > 1 for n in size) > 1 and span(size, stride) == math.prod(size) and 0 not in stride:
+        order = memory_order(stride)
+        graph.nodes.append(["lay_out", [graph.outputs[index], order and ["list", *order]], {}, []])
+        graph.outputs[index] = ["ref", len(graph.hints) + len(graph.inputs) + len(graph.nodes) - 1]
+
+
+def capture(
+    function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor], symbols: Symbols, prune: bool
+) -> Captured:
+    """With ``prune``, inputs go in order of first use and unused ones are dropped: equal work gives equal graphs."""
+    count = len(symbols.values)
+    module, differentiable = fx.export_joint(
+        lambda *args: tuple(function(*args[count:])), [*symbols.values, *inputs], symbols
+    )
+    placeholders = module.graph.find_nodes(op="placeholder")[count:]
+    primals, tangents = placeholders[: len(inputs)], placeholders[len(inputs) :]
+    results = fx.outputs_of(module)
+    output_count = len(results) - (count + len(inputs) if tangents else 0)
+    gradients = results[output_count + count :]
+    live = portable.live_nodes(module, results)
+
+    kept = primals
+    if prune:
+        used = (operand for node in live for operand in node.all_input_nodes if operand in primals and operand in live)
+        kept = list(dict.fromkeys([*used, *(node for node in primals if node in live)]))
+    order = [primals.index(node) for node in kept]
+    outputs = results[:output_count] + [gradients[index] for index in order if tangents]
+    used_symbols = portable.free_symbols([*kept, *tangents, *live], list(symbols.hints))
+    graph, numbers = portable.to_portable(
+        module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
+    )
+
+    for index, output in enumerate(results[:output_count] if prune else ()):
+        _keep_layout(graph, index, output.meta["val"])
+
+    updates = [node for node in live if node.target is torch.ops.aten.copy_.default]
+    if tangents and any(map(fx.in_backward, updates)):
+        raise NotImplementedError("a custom backward updates a tensor in place")
+    if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
+        raise NotImplementedError("a gradient is sparse")
+    mutated = sorted({kept.index(node.args[0]) for node in updates})
+    return Captured(
+        Computation(graph, differentiable, mutated, random=any(map(_draws_numbers, live))), order, used_symbols, numbers
+    )

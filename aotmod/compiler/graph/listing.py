@@ -1,0 +1,40 @@
+"""The graph that ``aotmod.trace`` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ...plan.model import Computation, Program
+from ...runtime.run import graphs, loop
+from ...runtime.source import identifier
+from .portable import Retraced
+
+
+def lifted_graph(computation: Computation, paths: list[str], inputs: list[torch.Tensor]) -> GraphModule:
+    """The forward part of a computation, with its inputs named after their paths."""
+    joint = computation.graph
+    for key, step in computation.steps.items():
+        loop.register_step(key, graphs.to_kernels(step, "step"), Program(step))
+    with torch.inference_mode(False), torch.no_grad():
+        module: Any = Retraced(dataclasses.replace(joint, outputs=joint.outputs[: computation.output_count])).module
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for node in placeholders[len(paths) :]:  # the gradients
+        module.graph.erase_node(node)
+    taken = {node.name for node in module.graph.nodes}
+    for index, (node, path) in enumerate(zip(placeholders, paths)):
+        name = identifier(path)
+        node.name = node.target = (
+            name if name.isidentifier() and name not in taken and "_" in name else f"input_{index}"
+        )
+        taken.add(node.name)
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    module.recompile()
+    module.input_paths, module.example_inputs = paths, tuple(inputs)
+    legend = "".join(f"# {node.name}: {path}\n" for node, path in zip(placeholders, paths))
+    cls: Any = type(module)  # each GraphModule has a class of its own
+    cls.__str__ = cls.__repr__ = lambda self: legend + self.code.strip()
+    return module

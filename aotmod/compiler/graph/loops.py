@@ -1,0 +1,25 @@
+"""The fake kernel of the loop operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...plan.model import Graph
+from ...runtime.run.loop import LIBRARY, Tensors
+from . import portable
+
+STEP_GRAPHS: dict[str, Graph] = {}  # for the loop's fake kernel
+
+
+def like(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    can_require = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.new_empty(tensor.shape, requires_grad=requires_grad and can_require)
+
+
+@torch.library.register_fake("aotmod::loop", lib=LIBRARY)
+def _fake_loop(key: str, symbols: list[Any], carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
+    inputs = [like(tensor) for tensor in (*carry, *(x[0] for x in xs), *shared)]
+    outputs = portable.interpret(STEP_GRAPHS[key], *symbols, *inputs)
+    return [*inputs[: len(carry)], *(y.new_empty((xs[0].shape[0], *y.shape)) for y in outputs[len(carry) :])]

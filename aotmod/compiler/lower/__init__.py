@@ -1,0 +1,1 @@
+"""Makes a build from a computation. Knows none of the user's objects."""

@@ -1,0 +1,226 @@
+"""Translates the statements of Inductor's wrapper to C++, one by one."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...runtime.run.layout import span
+from .wrapper import Kernel, NotNative, called, names_in
+
+MAX_RANK = 8  # kMaxRank in runtime/native/api.h
+
+# By c10::ScalarType.
+DTYPES = (
+    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16".split()
+)
+_OPERATORS = {
+    ast.Add: "({} + {})",
+    ast.Sub: "({} - {})",
+    ast.Mult: "({} * {})",
+    ast.FloorDiv: "floor_div({}, {})",
+    ast.Mod: "floor_mod({}, {})",
+}
+_MATMULS = {f"extern_kernels.{name}": name.endswith(("addmm", "baddbmm")) for name in ("mm", "bmm", "addmm", "baddbmm")}
+_ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"
+_ATTENTION_BACKWARD = _ATTENTION.replace(".default", "_backward.default")
+
+
+@dataclass
+class Buffer:
+    """Memory that a run allocates."""
+
+    size: str
+    stride: str
+    dtype: str
+    bytes: int | None
+
+
+@dataclass
+class Statement:
+    """``lines`` is its C++, where a (name, Buffer) pair stands for an allocation. None if it stays Python."""
+
+    node: ast.stmt
+    lines: list[Any] | None = None
+    reads: list[str] = field(default_factory=list)
+    defines: dict[str, Any] = field(default_factory=dict)  # name -> a new Buffer, the name it is a view of, or None
+
+
+class Translator:
+    """Statements must be translated in order, since it learns which names are ints and which dtype the rest have."""
+
+    def __init__(
+        self, body: list[ast.stmt], kernels: dict[str, Kernel], dtypes: dict[str, str], integers: set[str]
+    ) -> None:
+        self._body, self._kernels, self._dtypes, self.integers = body, kernels, dtypes, integers
+        self._given = {*dtypes, *integers}
+        self._absorbed: set[int] = set()
+
+    def translate(self, index: int) -> Statement:
+        node = self._body[index]
+        statement = Statement(node, [], names_in(node), dict.fromkeys(names_in(node, ast.Store)))
+        call: Any = getattr(node, "value", None)
+        checks_input = called(call).startswith("assert_") and set(names_in(call.args[0])) <= self._given
+        if index in self._absorbed or checks_input or isinstance(node, ast.Delete):
+            return Statement(node, [])
+        try:
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                self._assignment(statement, index, node.targets[0].id, call)
+            elif called(call) in self._kernels:
+                self._kernel_call(statement, called(call), call.args)
+            elif called(call) in _MATMULS:
+                self._matmul(statement, call)
+            else:
+                raise NotNative(ast.unparse(node))
+        except NotNative:
+            if self._kernels.keys() & set(statement.reads):
+                raise
+            statement.lines, statement.defines = None, dict.fromkeys(names_in(node, ast.Store))
+            self._note_python_result(node)
+        return statement
+
+    def _note_python_result(self, node: Any) -> None:
+        """Learn the type of what a Python statement defines, where its text tells."""
+        for name in names_in(node, ast.Store):
+            sources = [n for n in names_in(node.value) if n in self._dtypes or n in self._given or n.startswith("buf")]
+            if set(sources) <= self.integers and not called(node.value).startswith(
+                ("aten", "torch.ops", "empty", "extern")
+            ):
+                self.integers.add(name)
+            elif isinstance(node.value, ast.Name) and node.value.id in self._dtypes:
+                self._dtypes[name] = self._dtypes[node.value.id]
+
+    def _integer(self, node: Any) -> str:
+        if isinstance(node, ast.Constant) and type(node.value) is int:
+            return str(node.value)
+        if isinstance(node, ast.Name) and node.id in self.integers:
+            return node.id
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return f"(-{self._integer(node.operand)})"
+        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+            return _OPERATORS[type(node.op)].format(self._integer(node.left), self._integer(node.right))
+        if called(node) in ("max", "min"):
+            return f"std::{called(node)}<int64_t>({{{', '.join(map(self._integer, node.args))}}})"
+        raise NotNative(ast.unparse(node))
+
+    def _sizes(self, node: Any) -> str:
+        if len(node.elts) > MAX_RANK:
+            raise NotNative("a tensor has too many dimensions")
+        return f"{{{', '.join(map(self._integer, node.elts))}}}"
+
+    def _view(self, node: Any) -> tuple[str, str]:
+        """The C++ for a tensor, and the name that it is a view of."""
+        if isinstance(node, ast.Name) and node.id not in self.integers:
+            return node.id, node.id
+        if called(node) != "reinterpret_tensor":
+            raise NotNative(ast.unparse(node))
+        (base, name), size, stride = self._view(node.args[0]), *map(self._sizes, node.args[1:3])
+        return f"reinterpret({base}, {size}, {stride}, {self._integer(node.args[3])})", name
+
+    def _allocate(self, statement: Statement, name: str, size: Any, stride: Any, dtype: str) -> None:
+        if dtype.removeprefix("torch.") not in DTYPES:
+            raise NotNative(dtype)
+        static = not names_in(size) and not names_in(stride)
+        count = span(ast.literal_eval(size), ast.literal_eval(stride)) * item_size(dtype) if static else None
+        statement.defines[name] = buffer = Buffer(self._sizes(size), self._sizes(stride), dtype, count)
+        statement.lines.append((name, buffer))  # type: ignore[union-attr]
+        self._dtypes[name] = dtype
+
+    def _assignment(self, statement: Statement, index: int, name: str, value: Any) -> None:
+        assert statement.lines is not None
+        if called(value) == "empty_strided_cpu":
+            self._allocate(statement, name, value.args[0], value.args[1], ast.unparse(value.args[2]))
+        elif called(value) in (_ATTENTION, _ATTENTION_BACKWARD):
+            self._attention(statement, index, name, value)
+        elif set(names_in(value)) - {"max", "min"} <= self.integers:
+            statement.lines.append(f"int64_t {name} = {self._integer(value)};")
+            self.integers.add(name)
+        else:
+            text, base = self._view(value)
+            if base not in self._dtypes and isinstance(value, ast.Name):
+                raise NotNative("it may not be a tensor")
+            statement.lines.append(f"View {name} = {text};")
+            statement.defines[name] = base
+            self._dtypes[name] = self._dtypes.get(base, "")
+
+    def _kernel_call(self, statement: Statement, name: str, args: list[Any]) -> None:
+        parts = []
+        for kind, arg in zip(self._kernels[name].types, args):
+            if "*" not in kind and "int" not in kind:
+                raise NotNative(f"a kernel takes a {kind}")
+            parts.append(f"({kind}){self._view(arg)[0]}.data" if "*" in kind else self._integer(arg))
+        statement.lines = [f"{name}::kernel({', '.join(parts)});", "raise_failure();"]
+
+    def _matmul(self, statement: Statement, call: Any) -> None:
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        if "out" not in keywords or keywords.keys() - {"out", "alpha", "beta"}:
+            raise NotNative(ast.unparse(call))
+        (out, name), *operands = map(self._view, [keywords["out"], *call.args])
+        if self._dtypes.get(name) != "torch.float32":
+            raise NotNative("only float32 products are native")
+        alpha, beta = (_number(keywords.get(key), 1) for key in ("alpha", "beta"))
+        bias = f"View bias = {operands[0][0]}; " if _MATMULS[called(call)] else ""
+        arguments = [out, operands[-2][0], operands[-1][0], "&bias" if bias else "nullptr", alpha, beta]
+        statement.lines = [f"{{ {bias}call.matmul({', '.join(arguments)}); }}"]
+
+    def _attention(self, statement: Statement, index: int, name: str, call: Any) -> None:
+        """Its results are picked from a tuple by the next statements, which also say how they are laid out."""
+        backward = called(call) == _ATTENTION_BACKWARD
+        order = (
+            ["grad_out"] * backward
+            + ["query", "key", "value"]
+            + ["out", "logsumexp"] * backward
+            + ["dropout_p", "is_causal"]
+        )
+        given = dict(zip(order, call.args)) | {keyword.arg: keyword.value for keyword in call.keywords}
+        views = {
+            key: self._view(node) for key, node in given.items() if not isinstance(node, (ast.Constant, ast.UnaryOp))
+        }
+        if any(self._dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(
+            _number(given.get("dropout_p"), 0)
+        ):
+            raise NotNative("only float32 attention is native")
+        picks: dict[str, int] = {}
+        layouts, absorbed = {}, set()
+        for later, node in enumerate(self._body[index + 1 :], index + 1):
+            value: Any = getattr(node, "value", None)
+            if isinstance(value, ast.Subscript) and ast.unparse(value.value) == name:
+                picks[names_in(node, ast.Store)[0]] = ast.literal_eval(value.slice)
+                absorbed.add(later)
+            elif called(value) == "assert_size_stride" and ast.unparse(value.args[0]) in picks:
+                layouts[ast.unparse(value.args[0])] = value.args[1:3]
+                absorbed.add(later)
+        results = {position: picked for picked, position in picks.items()}
+        if picks.keys() != layouts.keys() or len(results) < len(picks) or not (backward or 0 in results):
+            raise NotNative("the layout of its results is unknown")
+        statement.defines = {}
+        for picked, (size, stride) in layouts.items():
+            self._allocate(statement, picked, size, stride, "torch.float32")
+            statement.reads += names_in(size) + names_in(stride)
+        scale = _number(given.get("scale"), "1 / std::sqrt(double(query.size[3]))")
+        mask, causal = "&attn_mask" if "attn_mask" in views else "nullptr", _number(given.get("is_causal"), 0)
+        pointers = [f"&{results[i]}" if i in results else "nullptr" for i in range(3)]
+        rest = ["out", "logsumexp", "grad_out", *pointers] if backward else [results[0], pointers[1]]
+        statement.lines += [  # type: ignore[operator]
+            "{",
+            *(f"  View {key} = {text};" for key, (text, _) in views.items()),
+            f"  Attention problem{{query, key, value, {mask}, {causal} != 0, {scale}}};",
+            f"  call.attention{'_backward' * backward}(problem, {', '.join(rest)});",
+            "}",
+        ]
+        self._absorbed |= absorbed
+
+
+def item_size(dtype: str) -> int:
+    return getattr(torch, dtype.removeprefix("torch.")).itemsize
+
+
+def _number(node: Any, default: Any) -> str:
+    try:
+        value = None if node is None else ast.literal_eval(node)
+    except ValueError:
+        raise NotNative(ast.unparse(node)) from None
+    return str(default) if value is None else repr(float(value))

@@ -1,0 +1,1 @@
+"""Every private torch name that the compiler uses."""

@@ -1,0 +1,1 @@
+"""Makes a plan and a computation from one call."""

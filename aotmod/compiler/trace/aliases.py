@@ -1,0 +1,90 @@
+"""Decides which tensors the graph returns. A view of an input or of another output is made outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...runtime.torch_api import storage_id
+from ..torch_api import fakes as fakes_api
+from ..torch_api import symbolic as symbolic_api
+from .tensors import is_input_node
+
+if TYPE_CHECKING:
+    from .observer import Observer
+
+
+def autograd_nodes(tensors: Sequence[torch.Tensor], stop: Any = None) -> Iterator[Any]:
+    """The autograd graph behind some tensors, back to the inputs."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None, stop}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [] if is_input_node(node) else [following for following, _ in node.next_functions]
+
+
+def count_user_backwards(nodes: Iterator[Any]) -> int:
+    return sum(isinstance(node, fakes_api.PythonNode) and not is_input_node(node) for node in nodes)
+
+
+class Aliases:
+    """``recipes[n]`` makes tensor n. Output k of the graph is ``outputs[k]``: a tensor's number, and how to take it."""
+
+    def __init__(self, observer: Observer, tensors: list[torch.Tensor]) -> None:
+        self.observer = observer
+        self.outputs: list[tuple[int, str]] = []
+        self.recipes: dict[int, list[Any]] = {}
+        inputs = {storage_id(fake): (["read", read], fake) for read, fake in observer.tensors.fakes.items()}
+        groups: dict[int, list[int]] = {}
+        for index, tensor in enumerate(tensors):
+            groups.setdefault(storage_id(tensor), []).append(index)
+        for storage, members in groups.items():
+            if storage in inputs:
+                recipe, base = inputs[storage]
+            else:
+                lead = max(members, key=lambda i: (tensors[i].requires_grad, fakes_api.base_of(tensors[i]) is None))
+                whole = len(members) > 1 and fakes_api.base_of(tensors[lead]) is not None
+                recipe, base = (
+                    self._output(lead, "base" if whole else "itself"),
+                    self._take(tensors[lead], "base" if whole else "itself"),
+                )
+            for index in members:
+                self.recipes[index] = (
+                    recipe if tensors[index] is base else self._view(index, tensors[index], recipe, base)
+                )
+
+    def _output(self, index: int, how: str) -> list[Any]:
+        self.outputs.append((index, how))
+        return ["out", len(self.outputs) - 1]
+
+    @staticmethod
+    def _take(tensor: Any, how: str) -> torch.Tensor:
+        return fakes_api.base_of(tensor) if how == "base" else tensor.clone() if how == "copy" else tensor  # type: ignore[return-value]
+
+    def take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [self._take(tensors[index], how) for index, how in self.outputs]
+
+    def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
+        if count_user_backwards(autograd_nodes([view], stop=base.grad_fn)):
+            return self._output(index, "copy")  # a custom Function handed back its input
+        tracked = fakes_api.base_of(view) is base and (
+            view.grad_fn or not (base.requires_grad and torch.is_grad_enabled())
+        )
+        repeats = any(type(stride) is int and stride == 0 for stride in base.stride())
+        if view.dtype != base.dtype or view.is_conj() or (view.grad_fn and (repeats or not tracked)):
+            self.observer.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")
+
+        def geometry(tensor: torch.Tensor) -> list[Any]:
+            size, stride = (["tuple", *map(_number, numbers)] for numbers in (tensor.shape, tensor.stride()))
+            return [size, stride, _number(tensor.storage_offset() - base.storage_offset())]
+
+        source = recipe if tracked else ["detach", recipe]
+        return source if not tracked and geometry(view) == geometry(base) else ["view", source, *geometry(view)]
+
+
+def _number(value: Any) -> list[Any]:
+    return ["const", value] if type(value) is int else ["expr", symbolic_api.expression(value)]

@@ -1,0 +1,199 @@
+"""Cuts a step's joint graph into the bodies of two loop operators: one for the graph, and one for its backward."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ...plan.constants import digest
+from ...plan.model import Graph
+from ...runtime.run import graphs
+from ..graph import portable
+from ..graph.capture import capture, is_random
+from ..graph.loops import STEP_GRAPHS, like
+from ..torch_api import fakes as fakes_api
+from ..torch_api import fx
+from ..torch_api import symbolic as symbolic_api
+
+if TYPE_CHECKING:
+    from .observer import Observer
+
+Tensors = list[torch.Tensor]
+
+PURE_STEP = "Return it from the step, as part of the carry or of y."
+
+
+def fresh(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _Roles(NamedTuple):
+    """For one backward: the carries and ys that have gradients, and the xs and shared tensors that get them."""
+
+    carries: tuple[int, ...]
+    ys: tuple[int, ...]
+    xs: tuple[int, ...]
+    shared: tuple[int, ...]
+
+
+class Loop:
+    """The step's inputs are the carry, then a slice of each x, then the shared tensors that it closes over."""
+
+    def __init__(
+        self, observer: Observer, step: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors
+    ) -> None:
+        self.observer, self.symbols = observer, observer.shapes.symbols
+        self.steps: dict[str, Graph] = {}
+        self._backwards: dict[_Roles, Callable[..., Tensors]] = {}
+        self._kinds = _kinds([*carry, *xs, *shared])
+        self.carry_count, self.own_count = len(carry), len(carry) + len(xs)
+        training = torch.is_grad_enabled() and any(t.requires_grad for t in (*carry, *xs, *shared))
+        inputs = [like(t, training) for t in carry] + [like(x[0], x.requires_grad) for x in xs]
+        inputs += [like(t, t.requires_grad) for t in shared]
+        computation, _, used, _ = capture(step, inputs, self.symbols, prune=False)
+        if computation.mutated:
+            observer.refuse("updates a tensor in place in the step of a scan", PURE_STEP)
+        self.graph, self.differentiable, self.count = (
+            computation.graph,
+            computation.differentiable,
+            computation.output_count,
+        )
+        self.known = self._values_of(used)
+        self.first_input, self.first_gradient = len(used), len(used) + len(inputs)
+        self.nodes = dict(enumerate(self.graph.nodes, len(used) + len(self.graph.inputs)))
+        self.saved = self._choose_saved() if self.differentiable else []
+        self.forward = self._loop(self._forward_body, inputs)
+
+    def _values_of(self, symbols: list[Any]) -> list[Any]:
+        return [self.symbols.values[list(self.symbols.hints).index(symbol)] for symbol in symbols]
+
+    def _loop(self, body: Callable[..., Tensors], inputs: Tensors) -> Callable[..., Tensors]:
+        with torch.no_grad(), fakes_api.no_autocast():
+            computation, _, used, _ = capture(body, list(map(like, inputs)), self.symbols, prune=False)
+        key = digest(computation.graph.identity(), str(torch.get_default_dtype()))
+        STEP_GRAPHS[key] = self.steps[key] = computation.graph
+        return functools.partial(torch.ops.aotmod.loop.default, key, self._values_of(used))
+
+    def _choose_saved(self) -> list[int]:
+        """Backward computes views and pointwise operators again. It is given the rest, and the carry."""
+
+        def is_cheap(node: list[Any]) -> bool:
+            target = graphs.resolve(node[0])
+            if target is operator.getitem:
+                return is_cheap(self.nodes[graphs.operands(node)[0]])
+            pointwise = torch.Tag.pointwise in getattr(target, "tags", [torch.Tag.pointwise])
+            is_light = pointwise or fx.is_view(target) or node[0].startswith("aten.sym_")
+            return is_light and not is_random(target)
+
+        needed, saved = set(graphs.references(["list", *self.graph.outputs[self.count :]])), []
+        for index, node in reversed(self.nodes.items()):
+            if index in needed and ("backward" in node[3] or is_cheap(node)):
+                needed.update(graphs.operands(node))
+            elif index in needed:
+                saved.append(index)
+        return saved + sorted(needed.intersection(range(self.first_input, self.first_input + self.carry_count)))
+
+    def _stemming_from(self, outputs: Iterable[int]) -> set[int]:
+        """The values that depend on the gradients of some of the step's outputs."""
+        found = {self.first_gradient + self.differentiable.index(output) for output in outputs}
+        for index, node in self.nodes.items():
+            found.update([index] * (not found.isdisjoint(graphs.operands(node))))
+        return found
+
+    def _compute(self, given: dict[int, Any], wanted: Sequence[Any], dead: Iterable[int] = ()) -> list[Any]:
+        values: Any = {**dict(enumerate(self.known)), **given}
+        needed = set(graphs.references(["list", *wanted]))
+        for index, node in reversed(self.nodes.items()):
+            needed.update(graphs.operands(node) if index in needed and index not in values else ())
+        for index in sorted(needed - values.keys()):
+            name, args, kwargs, _ = self.nodes[index]
+            is_view = name in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
+            value = portable.call_node(["aten.reshape.default" if is_view else name, args, kwargs, []], values)
+            if index in dead and isinstance(value, torch.Tensor):  # not zero times a slope, which may be infinite
+                value = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+            values[index] = value
+        return [graphs.argument(output, values) for output in wanted]
+
+    def _forward_body(self, *inputs: torch.Tensor) -> Tensors:
+        wanted = [*self.graph.outputs[: self.count], *(["ref", index] for index in self.saved)]
+        return list(map(fresh, self._compute(dict(enumerate(inputs, self.first_input)), wanted)))
+
+    def _roles(self, used: set[int]) -> _Roles:
+        """``used`` are the outputs that have gradients. A carry gets one too if they depend on it."""
+        while True:
+            reached, results = self._stemming_from(used), self.graph.outputs[self.count :]
+            inputs = [i for i, result in enumerate(results) if reached.intersection(graphs.references(result))]
+            more = {i for i in inputs if i < self.carry_count and i in self.differentiable} - used
+            if not more:
+                break
+            used = used | more
+        carries = {i for i in (*used, *inputs) if i < self.carry_count}
+        xs = [i for i in inputs if self.carry_count <= i < self.own_count]
+        parts = carries, used - carries, xs, [i for i in inputs if i >= self.own_count]
+        return _Roles(*(tuple(sorted(part)) for part in parts))
+
+    def _backward_body(self, roles: _Roles, outputs: Tensors, *args: torch.Tensor) -> Tensors:
+        """It carries the carry's gradient, and the running sums for the shared tensors."""
+        rest, first = iter(args), self.first_input
+        incoming, sums = dict(zip(roles.carries, rest)), dict(zip(roles.shared, rest))
+        incoming |= zip(roles.ys, rest)
+        given = dict(zip(range(first + self.carry_count, first + self.own_count), rest))
+        given |= zip(self.saved, rest)
+        given |= zip(range(first + self.own_count, self.first_gradient), rest)
+        for index, i in enumerate(self.differentiable, self.first_gradient):
+            shape = outputs[i].shape[i >= self.carry_count :]
+            given[index] = (
+                incoming[i] if i in incoming else torch.zeros(shape, dtype=outputs[i].dtype, device=outputs[i].device)
+            )
+        dead = self._stemming_from(self.differentiable) - self._stemming_from(incoming.keys() & self.differentiable)
+        found = self._compute(given, self.graph.outputs[self.count :], dead)
+        carried = [torch.zeros_like(incoming[i]) if found[i] is None else fresh(found[i]) for i in roles.carries]
+        return carried + [(sums[i] + found[i]).contiguous() for i in roles.shared] + [fresh(found[i]) for i in roles.xs]
+
+    def backward(self, gradients: Sequence[Any], inputs: Tensors, outputs: Tensors, reverse: bool) -> dict[int, Any]:
+        roles = self._roles({i for i in self.differentiable if gradients[i] is not None})
+        carried = [torch.zeros_like(outputs[i]) if gradients[i] is None else gradients[i] for i in roles.carries]
+        carried += [torch.zeros_like(inputs[i]) for i in roles.shared]
+        sliced = [*(gradients[i] for i in roles.ys), *inputs[self.carry_count : self.own_count], *outputs[self.count :]]
+        shared = inputs[self.own_count :]
+        if roles not in self._backwards:  # the first pass runs a backward too, with the same gradients missing
+            body = functools.partial(self._backward_body, roles, outputs)
+            self._backwards[roles] = self._loop(body, [*carried, *(x[0] for x in sliced), *shared])
+        return dict(
+            zip(
+                (*roles.carries, *roles.shared, *roles.xs), self._backwards[roles](carried, sliced, shared, not reverse)
+            )
+        )
+
+    def apply(self, inputs: Tensors, reverse: bool) -> Tensors:
+        loop, outputs = self, []
+        if _kinds(inputs) != self._kinds:
+            self.observer.refuse("closes over other tensors each time it scans", PURE_STEP)
+
+        class Scan(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *_: torch.Tensor) -> Any:
+                parts = inputs[: loop.carry_count], inputs[loop.carry_count : loop.own_count], inputs[loop.own_count :]
+                outputs.extend(loop.forward(*parts, reverse))
+                ctx.save_for_backward(*inputs[loop.carry_count :])
+                ctx.set_materialize_grads(False)
+                ctx.mark_non_differentiable(*(outputs[i] for i in range(loop.count) if i not in loop.differentiable))
+                return tuple(outputs[: loop.count])
+
+            @staticmethod
+            def backward(ctx: Any, *gradients: Any) -> Any:
+                with loop.observer.quiet():
+                    found = loop.backward(
+                        gradients, [*inputs[: loop.carry_count], *ctx.saved_tensors], outputs, reverse
+                    )
+                return tuple(found.get(i) if ctx.needs_input_grad[i] else None for i in range(len(inputs)))
+
+        return list(Scan.apply(*inputs))
+
+
+def _kinds(tensors: Tensors) -> list[Any]:
+    return [(tensor.dtype, list(map(symbolic_api.hint, tensor.shape))) for tensor in tensors]

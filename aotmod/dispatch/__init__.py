@@ -1,0 +1,1 @@
+"""Deals with a miss: looks in memory, then on disk, then builds."""

@@ -1,0 +1,77 @@
+"""What all misses in a process share: the lock, the counts, the warnings and the lazily imported compiler."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+log = logging.getLogger("aotmod")
+
+lock = threading.RLock()  # held on a miss: torch's tracers are not safe from two threads
+counts: collections.Counter[str] = collections.Counter()
+
+_warned: set[Any] = set()
+
+
+class UnsupportedTorch(Exception):
+    """This torch's internals are not the ones that aotmod knows."""
+
+
+def reset() -> None:
+    counts.clear()
+    _warned.clear()
+
+
+def warn_once(message: str, category: type[Warning], key: Any = None) -> None:
+    if (key or message) not in _warned:
+        _warned.add(key or message)
+        warnings.warn(message, category, stacklevel=users_frame()[1])
+
+
+def users_frame() -> tuple[Any, int]:
+    """The nearest frame outside aotmod and torch, and its ``stacklevel`` as seen from this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("aotmod", "torch"):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def compiler(name: str) -> Any:
+    try:
+        return importlib.import_module(f"aotmod.compiler.{name}")
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedTorch(str(error)) from error
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """On a terminal, show a line that counts the seconds, once there is a second to count."""
+    start, done = time.perf_counter(), threading.Event()
+    stream = sys.stderr
+
+    def show() -> None:
+        line = ""
+        while not done.wait(1):
+            line = f"aotmod: {activity}... {time.perf_counter() - start:.0f} s"
+            print(f"\r{line}", end="", file=stream, flush=True)
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=stream, flush=True)
+
+    thread = threading.Thread(target=show, daemon=True) if stream and stream.isatty() else None
+    if thread:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread:
+            thread.join()
+        log.info("%s took %.2f s", activity, time.perf_counter() - start)

@@ -1,0 +1,265 @@
+"""Sends each call to the variant whose guards hold, and deals with the calls for which there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import logging
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..options import Options
+from ..plan.constants import digest
+from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
+from ..runtime import torch_api
+from ..runtime.call.variant import MISS, Call, Variant
+from ..runtime.run import loop
+from . import catalog, fallbacks, process
+from .variants import Caller
+
+log = logging.getLogger("aotmod")
+_sites: dict[tuple[Any, ...], Site] = {}
+_bypassed = contextvars.ContextVar("bypassed", default=False)
+
+
+def site_for(name: str, options: Options) -> Site:
+    return _sites.setdefault((name, *options.key()), Site(name, options))
+
+
+def reset() -> None:
+    for site in _sites.values():
+        site.clear()
+
+
+def run_eagerly(fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return fn(*args, **kwargs) if owner is None else fn(owner, *args, **kwargs)
+
+
+class _MissAlways(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    """In this thread, run all compiled code eagerly, uncounted."""
+    token = _bypassed.set(True)
+    try:
+        with _MissAlways():
+            yield
+    finally:
+        _bypassed.reset(token)
+
+
+def _disabled() -> bool:
+    return os.environ.get("AOTMOD_DISABLE", "0") not in ("", "0")
+
+
+class Site:
+    """All layers of one class, or all functions of one name, compiled with the same options."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+        self.title = name.partition(":")[2].rpartition("<locals>.")[2]
+        self.calls: dict[int, Call] = {}  # by the id of a caller: what the hit path calls
+        self.callers: dict[int, Caller] = {}
+        self.variants: list[Variant] = []
+        self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
+        self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self.callers, self.variants, self._candidates = {}, [], {}
+
+    def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hit = self.calls.get(id(fn if owner is None else owner))
+        if hit and (result := hit(fn, owner, args, kwargs)) is not MISS:
+            return result
+        return self.miss(fn, owner, args, kwargs)
+
+    def miss(self, *call: Any) -> Any:
+        if torch_api.problem:
+            self._report(fallbacks.unsupported(torch_api.problem), call)
+            return run_eagerly(*call)
+        if _bypassed.get() or loop.tracer.get() or torch_api.other_tracer_active():
+            return run_eagerly(*call)  # to become part of that graph
+        if _disabled():
+            process.counts["eager_calls"] += 1
+            return run_eagerly(*call)
+        for contended in (False, True):
+            with process.lock:
+                if torch_api.fx_tracing():  # its flag is global, and another thread's trace raises it too
+                    break
+                found, error = self._find(call, ahead=False)
+                fallback = found if isinstance(found, Fallback) else found.fallback
+                # While another thread traces, classes differ from what the guards expect. The lock keeps it out.
+                if contended and not fallback and (result := found.call(*call)) is not MISS:
+                    return result
+            if error is not None:
+                return self._after_error(found, call)
+            if fallback or contended:
+                self._report(fallback or fallbacks.unsteady(call), call)
+                break
+            if (result := found.call(*call)) is not MISS:
+                return result
+        return run_eagerly(*call)
+
+    def prepare(self, *call: Any) -> Variant | None:
+        """Build for a call without making it."""
+        if _disabled() or torch_api.problem:
+            return None
+        with process.lock:
+            found, error = self._find(call, ahead=True)
+        if error is not None:
+            process.compiler("trace.tracer").raise_eagers_error(call, error)
+        fallback = found if isinstance(found, Fallback) else found.fallback
+        if fallback:
+            self._announce(fallback)
+        return None if fallback else found
+
+    def caller(self, fn: Any, owner: Any) -> Caller:
+        key = fn if owner is None else owner
+        if id(key) not in self.callers:
+            self.callers[id(key)] = Caller()
+            try:
+                weakref.finalize(key, self._forget, id(key)).atexit = False
+            except TypeError:  # it takes no weak references, so its entry stays
+                pass
+        return self.callers[id(key)]
+
+    def _forget(self, key: int) -> None:
+        self.calls.pop(key, None)
+        for variant in self.callers.pop(key, Caller()).variants:
+            variant.forget(key)
+
+    def _find(self, call: tuple[Any, ...], ahead: bool) -> tuple[Any, Exception | None]:
+        """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
+        if transform := torch_api.transform():
+            repair = "It must see each operator. Use the original module there."
+            return Fallback(f"is called under {transform}", repair, *fallbacks.caller_place()), None
+        caller = self.caller(*call[:2])
+        variant = next((v for v in (*caller.variants, *reversed(self.variants)) if v.fits(*call)), None)
+        try:
+            if variant is None and not ahead and (fallback := caller.past_limit(call[0])):
+                return fallback, None
+            variant, error = (
+                (known, None) if (known := variant or self._from_library(call)) else self._trace(caller, call, ahead)
+            )
+        except process.UnsupportedTorch as problem:
+            return fallbacks.unsupported(str(problem)), None
+        if error is None:
+            self._adopt(variant, call)
+        return variant, error
+
+    def _adopt(self, variant: Variant, call: tuple[Any, ...]) -> None:
+        caller = self.caller(*call[:2])
+        if variant not in self.variants:
+            variant.changes = variant.plan.changes_since([v.plan for v in caller.variants or self.variants[-8:]])
+            log.info("%s has a new variant: %s", self.title, "; ".join(variant.changes[:3]) or "its first")
+            self.variants.append(variant)
+        if variant not in caller.variants:
+            caller.variants.append(variant)
+        self.calls[id(call[0] if call[1] is None else call[1])] = caller.call if caller.variants[1:] else variant.call
+
+    def _from_library(self, call: tuple[Any, ...]) -> Variant | None:
+        """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
+        for plan in catalog.known_plans(self.name, self.options):
+            if plan.state["grad mode"] == torch.is_grad_enabled():
+                key = id(plan), torch.get_num_threads()
+                variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
+                if variant.probe(*call) is not MISS and self._attach(variant, call):
+                    catalog.note_use(self._candidates.pop(key).plan)
+                    return variant
+        return None
+
+    def _attach(self, variant: Variant, call: tuple[Any, ...], computation: Any = None) -> bool:
+        plan = variant.plan
+        inputs = variant.probe(*call)
+        try:
+            executable = catalog.executable_for(plan, inputs, self.options, self.title, computation)
+        except process.UnsupportedTorch:
+            raise
+        except Exception as error:
+            log.debug("a build failed", exc_info=True)
+            self._give_up(
+                variant, fallbacks.backend_failed(f"could not be built by {self.options.backend_name}", error, call)
+            )
+            return True
+        if executable:
+            variant.attach(executable, functools.partial(self._eagerly, variant))
+        return executable is not None
+
+    def _give_up(self, variant: Variant, fallback: Fallback) -> None:
+        variant.fallback = fallback
+        variant.attach(None, functools.partial(self._eagerly, variant))
+
+    def _trace(self, caller: Caller, call: tuple[Any, ...], ahead: bool) -> tuple[Variant, Exception | None]:
+        tracer, owner = process.compiler("trace.tracer"), call[1]
+        family = digest([tuple(p.shape) for p in _plain_parameters(owner)])
+        history = tracer.History(self.options.dynamic)
+        for variant in self.variants:
+            if (own := variant in caller.variants) or variant.plan.family == family:
+                history.learn(variant.plan, own)
+        traced = tracer.Traced(call, history, promote=owner is not None and len(self.layers) != 1)
+        process.counts["traces"] += 1
+        plan = traced.plan
+        plan.family = family
+        for earlier in caller.traced:
+            if earlier.fallback and earlier.fallback == plan.fallback:
+                plan.ignore_numbers_unlike(earlier)
+        variant = Variant(plan, self.title)
+        if not ahead and traced.error is None:
+            caller.traced.append(plan)
+        if plan.fallback or variant.probe(*call) is MISS:
+            self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
+        else:
+            self._attach(variant, call, traced.computation)
+            catalog.keep_plan(self.name, self.options, plan)
+        return variant, traced.error
+
+    def _after_error(self, variant: Variant, call: tuple[Any, ...]) -> Any:
+        """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
+        result = run_eagerly(*call)
+        with process.lock:
+            self.caller(*call[:2]).traced.append(variant.plan)
+            self._adopt(variant, call)
+        self._report(variant.fallback, call)
+        return result
+
+    def _eagerly(self, variant: Variant, error: Exception | None, *call: Any) -> Any:
+        if error is None:
+            self._report(variant.fallback, call)
+            return run_eagerly(*call)
+        if variant.plan.mutated:  # the kernels may have updated some tensors, so running again is not safe
+            if "index out of bounds" in str(error):
+                raise IndexError(str(error)) from error
+            raise error
+        try:
+            result = run_eagerly(*call)
+        except Exception as eagers:
+            raise eagers from eagers.__cause__
+        self._report(fallbacks.backend_failed("failed in its kernels", error, call), call, error)
+        return result
+
+    def _report(self, fallback: Any, call: tuple[Any, ...], error: Exception | None = None) -> None:
+        self._announce(fallback, error)
+        process.counts["eager_calls"] += 1
+        self.caller(*call[:2]).fallbacks[fallback] += 1
+
+    def _announce(self, fallback: Fallback, error: Exception | None = None) -> None:
+        message = _message(fallback, self.title if fallback.line else "Every compiled call")
+        if self.options.strict:
+            raise CompileError(message) from error
+        process.warn_once(message, EagerFallbackWarning, (fallback.file, fallback.line, fallback.cause[:24]))
+
+
+_message = functools.lru_cache(maxsize=256)(Fallback.message)
+
+
+def _plain_parameters(owner: Any) -> list[Any]:
+    return [p for p in owner.parameters() if not torch.nn.parameter.is_lazy(p)] if owner is not None else []

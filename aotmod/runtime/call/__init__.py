@@ -1,0 +1,1 @@
+"""The generated call: its guards and its effects."""

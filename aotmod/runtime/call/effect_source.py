@@ -1,0 +1,91 @@
+"""Writes, as Python, how a plan replays its writes and rebuilds its result."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...plan.paths import builtin_base
+from ..source import as_tuple, identifier
+from .guard_source import GuardWriter
+
+
+def make(cls: type, *args: Any) -> Any:
+    """An empty instance, with none of the class's own code run."""
+    base = builtin_base(cls)
+    instance = base.__new__(cls)
+    if args:
+        base.__init__(instance, *args)
+    return instance
+
+
+def fill(container: Any, items: tuple[Any, ...]) -> None:
+    """The inverse of ``paths.contents``."""
+    base = builtin_base(type(container))
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2]):
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if isinstance(container, set) else base.extend)(container, items)
+
+
+def view_of(base: torch.Tensor, size: Any, stride: Any, offset: int) -> torch.Tensor:
+    return base.as_strided(size, stride, base.storage_offset() + offset)
+
+
+HELPERS = {"make": make, "fill": fill, "view_of": view_of, "weak": weakref.ref, "builtin_base": builtin_base}
+
+# {0} is the object written to. The rest are the effect's values.
+_EFFECTS = {
+    "setitem": "{0}[{1}] = {2}",
+    "delitem": "del {0}[{1}]",
+    "setslot": "object.__setattr__({0}, {1}, {2})",
+    "delslot": "object.__delattr__({0}, {1})",
+    "fill": "fill({0}, {1})",
+    "copy": "{0}.copy_({1})",
+}
+
+
+def effect_lines(writer: GuardWriter) -> Iterator[str]:
+    def text(value: Any) -> str:
+        tag, *parts = value
+        if tag == "const":
+            return writer.constant(parts[0])
+        if tag == "read":
+            return writer.names[parts[0]]
+        if tag in ("out", "made"):
+            return f"{tag}{parts[0]}"
+        if tag == "expr":
+            return f"({parts[0]})"
+        items = list(map(text, parts))
+        if tag == "tuple":
+            return as_tuple(items)
+        return {
+            "vars": "{0}.__dict__",
+            "size": "torch.Size({0})",
+            "subtuple": "builtin_base({0}).__new__({0}, {1})",
+            "weakref": "weak({0})",
+            "slice": "slice({0}, {1}, {2})",
+            "detach": "{0}.detach()",
+            "view": "view_of({0}, {1}, {2}, {3})",
+            "list": "[]",
+            "dict": "{{}}",
+            "object": f"make({', '.join('{' + str(i) + '}' for i in range(len(items)))})",
+        }[tag].format(*items)
+
+    plan = writer.plan
+    copies = [effect for effect in plan.effects if effect[0] == "copy"]  # views are made of the updated tensors
+    yield from (_EFFECTS["copy"].format(*map(text, effect[1:])) for effect in copies)
+    for index, recipe in enumerate(plan.made):
+        yield f"made{index} = {text(recipe)}"
+    for action, *values in plan.effects:
+        target, *items = map(text, values)
+        if action not in _EFFECTS:
+            yield f"{target}.{identifier(action)}({', '.join(items)})"
+        elif action != "copy":
+            yield _EFFECTS[action].format(target, *items)
+    yield f"return {text(plan.result)}"

@@ -1,0 +1,133 @@
+"""Writes a plan's guards as Python."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import keyword
+import re
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...plan import paths
+from ...plan.constants import MISSING, decode
+from ...plan.model import Plan
+from .. import torch_api
+from ..source import as_tuple, identifier
+
+# The built-in types that a `kind` guard can name.
+KINDS: dict[str, type] = {
+    str(kind.__name__).replace("ReferenceType", "weakref"): kind
+    for kind in (
+        *(int, tuple, list, dict, set, frozenset, object, slice, property, staticmethod, classmethod),
+        *(collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, weakref.ref),
+        *(types.FunctionType, types.MethodType, types.SimpleNamespace, types.MappingProxyType),
+    )
+}
+STEP_HELPERS = {
+    **paths.HELPERS,
+    "is_plain_tensor": torch_api.is_plain_tensor,
+    "operator_rules": torch_api.operator_rules,
+}
+
+
+class GuardWriter:
+    """Names the plan's reads, and collects in ``namespace`` the constants that the source refers to."""
+
+    def __init__(self, plan: Plan, namespace: dict[str, Any]) -> None:
+        self.plan, self.namespace = plan, namespace
+        namespace.update({f"{name}_type": kind for name, kind in KINDS.items()})
+        self.names = list(paths.ROOTS)
+        for index in range(len(paths.ROOTS), len(plan.reads)):
+            stem = identifier(paths.label(plan.reads, index).removeprefix("self."))
+            self.names.append(f"{stem if stem[:1].isalpha() and not keyword.iskeyword(stem) else 'v' + stem}_{index}")
+
+    def constant(self, encoded: Any) -> str:
+        value = decode(encoded)
+        if not isinstance(encoded, list) or value is MISSING:
+            return repr(value)
+        name = f"constant{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def reads(self, indices: Iterable[int], miss: str) -> Iterator[str]:
+        for index in indices:
+            read, name = self.plan.reads[index], self.names[index]
+            if (read.parent, read.step) == (paths.ARGS, "len"):  # unpacking checks the length too
+                taken = {r.arg: self.names[i] for i, r in enumerate(self.plan.reads) if r.parent == paths.ARGS}
+                yield f"{as_tuple(taken.get(position, '_') for position in range(read.expect))} = args"
+                continue
+            if (read.parent, read.step, read.expect) == (paths.KWARGS, "keys", ["tuple"]):
+                yield f"if kwargs: {miss}"
+                continue
+            if read.step not in paths.ROOTS and read.parent != paths.ARGS:
+                key = self.names[read.arg] if paths.keyed_by_read(read.step) else self.constant(read.arg)
+                yield f"{name} = {paths.STEPS[read.step].format(self.names[read.parent], key)}"
+            if failure := self._failure(index):
+                yield f"if {failure}: {miss}"
+
+    def _failure(self, index: int) -> str:
+        read, name = self.plan.reads[index], self.names[index]
+        if read.guard == "same":
+            return f"{name} is not {self.names[read.expect]}"
+        if read.guard == "tensor":  # torch's native guard would abort the process
+            return f"{name}.is_nested"
+        if read.guard == "kind":
+            return f"type({name}) is not {identifier(read.expect)}_type"
+        if read.guard == "pin":
+            self.namespace[f"pin{index}"] = object()
+            return f"{name} is not pin{index} and not admit_pin('pin{index}', {name}, {read.expect!r})"
+        if read.guard != "const":
+            return ""
+        value, constant = decode(read.expect), self.constant(read.expect)
+        if value is None or value is MISSING or type(value) is bool or str(read.expect).startswith("['torch'"):
+            return f"{name} is not {constant}"
+        if read.step == "len" or (read.step == "keys" and all(type(key) is str for key in value)):
+            return f"{name} != {constant}"
+        if type(value) in (int, str, bytes) or (type(value) is float and value and value == value):
+            return f"type({name}) is not {type(value).__name__} or {name} != {constant}"
+        return f"differs({name}, {read.expect!r})"
+
+    def distinct(self, groups: Iterable[list[int]], miss: str) -> Iterator[str]:
+        for group in groups:
+            names = [self.names[index] for index in group]
+            if len(names) == 2:
+                yield f"if {names[0]} is {names[1]}: {miss}"
+            else:
+                yield f"if len(set(map(id, {as_tuple(names)}))) < {len(names)}: {miss}"
+
+    def state(self) -> Iterator[str]:
+        modes = "not admit_state()" if self.plan.state["default device"] else "function_mode_count()"
+        yield f"if {modes} or {torch_api.IN_FORWARD_AD} or not (state_unchanged() or admit_state()): return MISS"
+        if not self.plan.tensors:  # else their guard sees to this
+            yield "if dispatch_mode_count() or not admit_state(): return MISS"
+
+    def tensors(self) -> Iterator[str]:
+        plan = self.plan
+        names = [self.names[tensor.read] for tensor in plan.tensors]
+        if names:
+            yield f"if not (tensors_match({', '.join(names)}) or admit_tensors({', '.join(names)})): return MISS"
+        for symbol, (index, source, dim) in plan.symbols.items():
+            yield f"{symbol} = {self.names[index]}" + ("" if source == "value" else f".{source}({dim})")
+        for name, tensor in zip(names, plan.tensors):
+            size, stride = tensor.spec.size, tensor.spec.stride
+            own = [plan.symbols.get(str(n)) == [tensor.read, "size", dim] for dim, n in enumerate(size)]
+            if any(isinstance(n, str) and not defined_here for n, defined_here in zip(size, own)):
+                yield f"if {name}.shape != {as_tuple(size)}: return MISS"
+            loose = [
+                f"{name}.stride({dim}) != {n}" for dim, n in enumerate(stride) if isinstance(n, str) and size[dim] != 1
+            ]
+            if loose:  # the stride of a dimension of size 1 means nothing
+                yield f"if {' or '.join(loose)}: return MISS"
+        if plan.conditions:
+            yield f"if not ({' and '.join(f'({condition})' for condition in plan.conditions)}): return MISS"
+        if plan.mutated or plan.copied:
+            written = [self.names[index] for index in (*plan.mutated, *plan.copied)]
+            others = as_tuple(name for name in names if name not in written)
+            yield f"if {'not ' * plan.overlapping}overlap({as_tuple(written)}, {others}): return MISS"
+
+    def used_by(self, lines: Iterable[str]) -> set[int]:
+        words = set(re.findall(r"\w+", "\n".join(lines)))
+        return {index for index, name in enumerate(self.names) if name in words}

@@ -1,0 +1,66 @@
+"""Lets each instance hold its gathered references, and skip the guards on them while nothing has changed.
+
+The native ``Held`` takes the plan's steps again and compares pointers. It knows nothing of guards: on any
+difference, the generated ``gather`` decides. It owns no reference to a tensor or a module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...plan.constants import decode
+from ...plan.model import Plan
+from ...plan.paths import FN, SELF
+from ..native import loader
+
+# In the order of `enum Kind` in native/held.h.
+_NATIVE_STEPS = (
+    "fn",
+    "self",
+    "module",
+    "type",
+    "vars",
+    "field",
+    "lookup",
+    "item",
+    "has",
+    "index",
+    "len",
+    "keys",
+    "cell",
+)
+
+
+def stable_reads(plan: Plan) -> list[int]:
+    """The reads that do not depend on the arguments and that can be taken without running Python."""
+    stable = {FN, SELF}
+    for index, read in enumerate(plan.reads):
+        if read.step in ("module", "import") or (read.step in _NATIVE_STEPS and read.parent in stable):
+            if read.step == "keys" and plan.reads[read.parent].expect != "dict":
+                continue
+            if read.guard != "same" or read.expect in stable:
+                stable.add(index)
+    return sorted(stable)
+
+
+def install(namespace: dict[str, Any], plan: Plan, exported: list[int]) -> Callable[[int], None]:
+    """Define ``held`` and ``gather_again`` for a generated call. Returns a function that forgets one owner."""
+    gather, stable = namespace["gather"], stable_reads(plan)
+    rewrites_itself = any(effect[1][0] == "read" and effect[1][1] in stable for effect in plan.effects)
+    if loader.support is None or rewrites_itself:
+        namespace.update(held=gather, gather_again=lambda fn, self: None)
+        return lambda owner: None
+    position = {index: i for i, index in enumerate(stable)}
+    steps = [
+        (
+            _NATIVE_STEPS.index(read.step.replace("import", "module")),
+            position.get(read.parent, 0),
+            decode(read.arg),
+            read.guard in ("const", "pin"),
+        )
+        for read in map(plan.reads.__getitem__, stable)
+    ]
+    get, refresh, forget = loader.support.hold(steps, [position[index] for index in exported])
+    namespace.update(held=get, gather_again=lambda fn, self: refresh(fn, self, gather))
+    return forget

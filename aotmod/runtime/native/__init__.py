@@ -1,0 +1,1 @@
+"""The loader of native code, and the C++ that runs."""

@@ -1,0 +1,167 @@
+// The references that each instance holds for one variant, and the check that nothing has changed since they
+// were gathered. See runtime/call/held.py.
+//
+// Pointers are borrowed, so nothing is kept alive. That is safe because steps are checked in order: an object is
+// only looked into once its parent has been seen to hold it still. An address that was freed and used again does no
+// harm either, since the steps below it are checked too, and values that have none (constants) are owned.
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+namespace aotmod {
+
+class Held {
+  enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kHas, kIndex, kLen, kKeys, kCell };
+  struct Step {
+    Kind kind;
+    int parent;
+    PyObject* arg;
+    bool owned;
+  };
+  struct Seen {
+    PyObject* value;
+    PyTypeObject* type;
+    uint64_t version;  // of the parent, if that is a dict
+  };
+  struct Snapshot {
+    std::vector<Seen> seen;
+    PyObject* owned = PyList_New(0);
+    ~Snapshot() { Py_XDECREF(owned); }
+  };
+
+  PyObject* description_;  // owns the steps' arguments
+  std::vector<Step> steps_;
+  std::vector<int> exported_;
+  std::unordered_map<PyObject*, std::unique_ptr<Snapshot>> snapshots_;
+
+  static PyObject* absent() { return reinterpret_cast<PyObject*>(&PyBaseObject_Type); }
+  static bool looks_into_dict(Kind kind) { return kind == kItem || kind == kHas || kind == kKeys; }
+
+  static uint64_t version(PyObject* dict) {
+#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    auto* object = reinterpret_cast<PyDictObject*>(dict);
+    // From 3.13, setting an attribute that is stored inside its object leaves the version of its __dict__ as it was.
+    return PY_VERSION_HEX >= 0x030C0000 && object->ma_values ? 0 : object->ma_version_tag;
+#else
+    return 0;  // unknown, so look again
+#endif
+  }
+
+  static PyObject* borrowed(PyObject* value) {
+    bool held_elsewhere = value && Py_REFCNT(value) > 1;
+    Py_XDECREF(value);
+    return held_elsewhere ? value : nullptr;
+  }
+
+  static PyObject* or_absent(PyObject* value) { return value ? value : absent(); }
+
+  // Null if the step cannot be taken here. A length is returned in place of a pointer.
+  static PyObject* take(const Step& step, PyObject* parent, PyObject* fn, PyObject* self) {
+    switch (step.kind) {
+      case kFn: return fn;
+      case kSelf: return self;
+      case kModule: return or_absent(PyDict_GetItem(PyImport_GetModuleDict(), step.arg));
+      case kType: return reinterpret_cast<PyObject*>(Py_TYPE(parent));
+      case kVars: return borrowed(PyObject_GenericGetDict(parent, nullptr));
+      case kField: return borrowed(PyObject_GetAttr(parent, step.arg));
+      case kLookup: return PyType_Check(parent) ? or_absent(_PyType_Lookup((PyTypeObject*)parent, step.arg)) : nullptr;
+      case kItem: return PyDict_Check(parent) ? or_absent(PyDict_GetItem(parent, step.arg)) : nullptr;
+      case kHas: return !PyDict_Check(parent) ? nullptr : PyDict_GetItem(parent, step.arg) ? Py_True : Py_False;
+      case kCell: return PyCell_Check(parent) ? or_absent(PyCell_GET(parent)) : nullptr;
+      case kLen: {
+        bool sequence = PyList_Check(parent) || PyTuple_Check(parent);
+        if (!sequence && !PyDict_Check(parent)) return nullptr;
+        return reinterpret_cast<PyObject*>(1 + (sequence ? Py_SIZE(parent) : PyDict_GET_SIZE(parent)));
+      }
+      case kIndex: {
+        if (!PyList_Check(parent) && !PyTuple_Check(parent)) return nullptr;
+        Py_ssize_t index = PyLong_AsSsize_t(step.arg), size = Py_SIZE(parent);
+        return -size <= index && index < size ? PySequence_Fast_GET_ITEM(parent, (index + size) % size) : nullptr;
+      }
+      default: return nullptr;
+    }
+  }
+
+  static bool same_keys(PyObject* dict, PyObject* keys) {
+    if (PyDict_GET_SIZE(dict) != PyList_GET_SIZE(keys)) return false;
+    PyObject* key;
+    for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, nullptr); i++) {
+      if (key != PyList_GET_ITEM(keys, i)) return false;
+    }
+    return true;
+  }
+
+  bool unchanged(Snapshot& snapshot, PyObject* fn, PyObject* self) const {
+    Seen* all = snapshot.seen.data();
+    for (size_t i = 0; i < steps_.size(); i++) {
+      const Step& step = steps_[i];
+      PyObject* parent = all[step.parent].value;
+      uint64_t now = looks_into_dict(step.kind) ? version(parent) : 0;
+      if (now && now == all[i].version) continue;
+      if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
+      if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
+      all[i].version = now;
+    }
+    return true;
+  }
+
+  std::unique_ptr<Snapshot> take_all(PyObject* fn, PyObject* self) const {
+    auto snapshot = std::make_unique<Snapshot>();
+    snapshot->seen.reserve(steps_.size());
+    for (const Step& step : steps_) {
+      PyObject* parent = step.kind > kModule ? snapshot->seen[step.parent].value : nullptr;
+      bool keys = step.kind == kKeys && PyDict_CheckExact(parent);
+      PyObject* value = keys ? PyDict_Keys(parent) : take(step, parent, fn, self);
+      if (!value) return nullptr;
+      bool length = step.kind == kLen;
+      if (step.owned && !length && PyList_Append(snapshot->owned, value)) return nullptr;
+      if (keys) Py_DECREF(value);
+      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), looks_into_dict(step.kind) ? version(parent) : 0});
+    }
+    return snapshot;
+  }
+
+ public:
+  Held(PyObject* steps, PyObject* exported) : description_(Py_NewRef(steps)) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(steps); i++) {
+      auto part = [&](int n) { return PyTuple_GET_ITEM(PyList_GET_ITEM(steps, i), n); };
+      steps_.push_back({Kind(PyLong_AsLong(part(0))), int(PyLong_AsLong(part(1))), part(2), part(3) == Py_True});
+    }
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(exported); i++) exported_.push_back(PyLong_AsLong(PyList_GET_ITEM(exported, i)));
+  }
+  ~Held() { Py_DECREF(description_); }
+
+  // The references as a tuple, or None if they must be gathered again.
+  PyObject* get(PyObject* fn, PyObject* self) {
+    auto found = snapshots_.find(self == Py_None ? fn : self);
+    if (found == snapshots_.end() || !unchanged(*found->second, fn, self)) {
+      PyErr_Clear();
+      Py_RETURN_NONE;
+    }
+    // Own them first: making a tuple can run the garbage collector, and with it any code.
+    c10::SmallVector<PyObject*, 64> values;
+    for (int index : exported_) {
+      PyObject* value = found->second->seen[index].value;
+      bool length = steps_[index].kind == kLen;
+      values.push_back(length ? PyLong_FromSsize_t(reinterpret_cast<Py_ssize_t>(value) - 1) : Py_NewRef(value));
+    }
+    return steal_into_tuple(values);
+  }
+
+  // The guards are checked again after the snapshot, so that another thread's change cannot slip between them.
+  PyObject* refresh(PyObject* fn, PyObject* self, PyObject* gather) {
+    PyObject* references = PyObject_CallFunctionObjArgs(gather, fn, self, nullptr);
+    if (!references || references == Py_None) return references;
+    Py_DECREF(references);
+    auto snapshot = take_all(fn, self);
+    PyErr_Clear();
+    references = PyObject_CallFunctionObjArgs(gather, fn, self, nullptr);
+    if (snapshot && references && references != Py_None) snapshots_[self == Py_None ? fn : self].swap(snapshot);
+    return references;
+  }
+
+  void forget(PyObject* address) { snapshots_.extract(static_cast<PyObject*>(PyLong_AsVoidPtr(address))); }
+};
+
+}  // namespace aotmod

@@ -1,0 +1,1 @@
+"""Runs a build: its executable, its autograd node, its loops, and the ATen reference."""

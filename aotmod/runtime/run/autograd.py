@@ -1,0 +1,107 @@
+"""The one autograd node that stands for a whole compiled call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...plan.model import Build
+from .. import torch_api
+from ..source import evaluate, number_symbols
+from . import reference
+from .graphs import Kernels
+from .layout import copy_exactly, lay_out, memory_order
+from .randomness import torch_states
+
+
+def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
+    computation, forward_graph = build.computation, build.programs["forward"].graph
+    run_forward, run_backward = kernels["forward"], kernels["backward"]
+    symbol_count, output_count = len(forward_graph.hints), computation.output_count
+    constant_outputs = [i for i in range(output_count) if i not in computation.differentiable]
+    gradient_specs = computation.graph.inputs[computation.input_count :]
+    hints = number_symbols(forward_graph.hints)
+    orders = [memory_order([evaluate(stride, hints) for stride in spec.stride]) for spec in gradient_specs]
+    devices = {torch.device(spec.device) for spec in computation.graph.inputs}
+    no_gradients = (None,) * symbol_count
+    returns_views = not build.programs["forward"].source
+
+    # Where each input sits among the saved tensors, by its position in the call.
+    saved_at = {ref[1]: i for i, ref in enumerate(forward_graph.outputs[output_count:])}
+    saved_outputs = [
+        (saved_at[ref[1]], i) for i, ref in enumerate(forward_graph.outputs[:output_count]) if ref[1] in saved_at
+    ]
+    positions = range(symbol_count, symbol_count + computation.input_count)
+    # These may be overwritten before backward runs, by the kernels or by the caller.
+    copied = [symbol_count + i for i in computation.mutated]
+    copied += [symbol_count + i for i in computation.unsaved if symbol_count + i in saved_at]
+    # Only a double backward needs these.
+    spare = [position for position in positions if position not in saved_at or position in copied]
+
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            ctx.symbols = inputs[:symbol_count]
+            ctx.random_state = torch_states(devices) if computation.random else {}
+            copies = {position: copy_exactly(inputs[position]) for position in copied}
+            results = list(run_forward(list(inputs)))
+            outputs, saved = results[:output_count], results[output_count:]
+            for position, copy in copies.items():
+                if position in saved_at:
+                    saved[saved_at[position]] = copy
+            if returns_views:  # autograd forbids updating, in place, a view that a Function made
+                outputs = [output.detach() for output in outputs]
+            for place, output in saved_outputs:  # one object, so that autograd sees it being overwritten
+                saved[place] = outputs[output]
+            if spare:
+                ctx.copies, ctx.versions = copies, [torch_api.version(inputs[position]) for position in spare]
+                ctx.spare = [inputs[position] for position in spare]
+                if torch_api.saved_tensor_hooks_active():  # let a checkpoint drop them
+                    saved, ctx.spare = saved + ctx.spare, None
+            ctx.save_for_backward(*saved)
+            ctx.set_materialize_grads(False)
+            if constant_outputs:
+                ctx.mark_non_differentiable(*(outputs[i] for i in constant_outputs))
+            return tuple(outputs)
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            if torch_api.any_autocast():
+                with torch_api.no_autocast():
+                    return Compiled.backward(ctx, *gradients)
+            if constant_outputs:
+                gradients = tuple(gradients[i] for i in computation.differentiable)
+            values = [*ctx.symbols, *ctx.saved_tensors]
+            laid_out = [g if g is None else _as_traced(g, order) for g, order in zip(gradients, orders)]
+            if torch.is_grad_enabled():
+                inputs = _inputs(ctx, values[symbol_count:])
+                return no_gradients + reference.differentiable_backward(computation, inputs, laid_out, ctx.random_state)
+            del values[symbol_count + len(forward_graph.outputs) - output_count :]
+            if not torch_api.keeps_graph():
+                ctx.maybe_clear_saved_tensors()
+                ctx.spare = ctx.copies = None
+            values += laid_out
+            if all(g is not None and torch_api.is_plain_gradient(g) for g in laid_out):
+                return no_gradients + tuple(run_backward(values))
+            return no_gradients + reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
+
+    def _inputs(ctx: Any, saved: list[Any]) -> list[Any]:
+        """The forward's inputs as they were then, joined to the autograd graph."""
+        found = {position: saved[saved_at[position]] for position in positions if position in saved_at}
+        if spare:
+            for position, tensor, version in zip(spare, ctx.spare or saved[-len(spare) :], ctx.versions):
+                changed = ctx.spare and torch_api.version(tensor) != version
+                if position in ctx.copies and not tensor.requires_grad:
+                    tensor = ctx.copies[position].clone()
+                elif changed:
+                    raise RuntimeError("create_graph=True needs an input that was modified by an inplace operation")
+                found[position] = tensor
+        return [*ctx.symbols, *(found[position] for position in positions)]
+
+    apply = torch_api.direct_apply(Compiled)
+    return lambda inputs: apply(*inputs)
+
+
+def _as_traced(gradient: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    return lay_out(gradient if gradient.layout is torch.strided else gradient.to_dense(), order)

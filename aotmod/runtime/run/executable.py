@@ -1,0 +1,93 @@
+"""Makes a build callable."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...plan.model import Build, Program
+from .. import torch_api
+from ..native import loader
+from ..source import SIZE_NAMES, evaluate, number_symbols, run_source
+from . import graphs, loop
+from .autograd import differentiable
+from .graphs import Kernels
+from .layout import memory_of
+
+EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+
+
+class Executable:
+    """``run(inputs)`` gives the outputs, with an autograd node behind them in training."""
+
+    def __init__(self, build: Build) -> None:
+        self.build = build
+        computation = build.computation
+        if loader.SUPPORT in build.binaries:
+            loader.load_support(build.binaries[loader.SUPPORT])
+        self.kernels = {name: _load(program, build, name) for name, program in build.programs.items()}
+        for name in build.programs.keys() - {"forward", "backward"}:
+            loop.register_step(name, self.kernels[name], build.programs[name])
+        # Any other code is made of ATen calls, which autograd and autocast would see.
+        self.is_native = isinstance(self.kernels["forward"], types.BuiltinFunctionType)
+        self.run: Kernels = (
+            differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
+        )
+
+
+def accepts(build: Build, symbols: Sequence[int]) -> bool:
+    return all(evaluate(guard, number_symbols(symbols)) for guard in build.guards())
+
+
+def wrapper_namespace() -> dict[str, Any]:
+    extern_kernels = types.SimpleNamespace(**{name: getattr(torch, name) for name in EXTERN_KERNELS})
+    return {
+        **torch_api.wrapper_names(),
+        **SIZE_NAMES,
+        "inf": math.inf,
+        "nan": math.nan,
+        "extern_kernels": extern_kernels,
+    }
+
+
+def _load(program: Program, build: Build, title: str) -> Kernels:
+    if program.custom is not None:
+        return functools.partial(_call_custom, program.custom)
+    if not program.source:
+        return graphs.to_kernels(program.graph, title)
+    constants = {name: graphs.decode_tensor(*map(graphs.argument, data)) for name, data in program.constants.items()}
+    if program.library:
+        namespace = {**wrapper_namespace(), **constants}
+        namespace["load_run"] = functools.partial(loader.load_run, build.binaries[program.library])
+        return run_source(program.source, title, namespace)["call"]
+    module = torch_api.load_inductor_module(program.source)
+    vars(module).update(constants)
+    if all(spec.device == "cpu" for spec in program.graph.inputs):
+        return module.call
+    return functools.partial(_call_aligned, module.call)
+
+
+def _call_custom(function: Any, inputs: list[Any]) -> Sequence[Any]:
+    outputs = function(*inputs)
+    return (outputs,) if isinstance(outputs, torch.Tensor) else outputs
+
+
+def _call_aligned(call: Kernels, inputs: list[Any]) -> Sequence[Any]:
+    """Triton kernels assume that every input starts on a 16-byte boundary."""
+    moved = []
+    for index, tensor in enumerate(inputs):
+        if isinstance(tensor, torch.Tensor) and tensor.data_ptr() % 16 and tensor.numel():
+            memory = memory_of(tensor.data)
+            moved.append((memory, memory.clone()))
+            inputs[index] = moved[-1][1].as_strided(tensor.shape, tensor.stride())
+    before = [copy.clone() for _, copy in moved]
+    outputs = call(inputs)
+    for (memory, copy), old in zip(moved, before):
+        if not torch.equal(copy, old):
+            memory.copy_(copy)
+    return outputs

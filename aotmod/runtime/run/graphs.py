@@ -1,0 +1,141 @@
+"""Runs a portable graph as plain ATen calls."""
+
+from __future__ import annotations
+
+import base64
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...plan.constants import decode
+from ...plan.model import Graph, TensorSpec
+from .. import torch_api
+from ..source import as_tuple, evaluate, identifier, number_symbols, run_source
+from .layout import lay_out, span
+
+Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
+
+PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
+
+
+def resolve(name: str) -> Any:
+    """The operator called ``aten.mm.default``, or the function called ``operator:mul``."""
+    if name in _OWN_OPERATORS:
+        return _OWN_OPERATORS[name]
+    if name == "prims.fma.default" and not hasattr(torch.ops.prims, "fma"):  # spares importing Inductor for it
+        return lambda a, b, c: a * b + c
+    if ":" in name:
+        module, function = name.split(":")
+        return getattr(PYTHON_MODULES[module], function)
+    try:
+        return operator.attrgetter(name)(torch.ops)
+    except AttributeError:
+        torch_api.register_lazy_operators()
+        return operator.attrgetter(name)(torch.ops)
+
+
+def dtype_of(spec: TensorSpec) -> torch.dtype:
+    return getattr(torch, spec.dtype.removeprefix("torch."))
+
+
+def zeros(spec: TensorSpec, symbols: dict[str, int]) -> torch.Tensor:
+    size, stride = ([evaluate(n, symbols) for n in numbers] for numbers in (spec.size, spec.stride))
+    return torch.zeros(span(size, stride), dtype=dtype_of(spec), device=spec.device).as_strided(size, stride)
+
+
+def encode_tensor(tensor: torch.Tensor) -> list[Any]:
+    raw = bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).tolist())
+    layout = ["list", *tensor.shape], ["list", *tensor.stride()]
+    return [str(tensor.dtype).removeprefix("torch."), str(tensor.device), *layout, base64.b64encode(raw).decode()]
+
+
+def decode_tensor(dtype: str, device: str, size: list[int], stride: list[int], data: str) -> torch.Tensor:
+    raw = bytearray(base64.b64decode(data))
+    with torch.inference_mode(False):
+        tensor = torch.empty_strided(size, stride, dtype=getattr(torch, dtype), device=device)
+        return tensor.copy_(torch.frombuffer(raw, dtype=tensor.dtype).view(size)) if raw else tensor
+
+
+_OWN_OPERATORS = {
+    "constant": decode_tensor,
+    "size": lambda expression, symbols: evaluate(expression, number_symbols(symbols)),
+    "lay_out": lay_out,
+}
+
+
+def argument(data: Any, values: Sequence[Any] = ()) -> Any:
+    if isinstance(data, list):
+        if data[0] == "ref":
+            return values[data[1]]
+        if data[0] == "list":
+            return [argument(item, values) for item in data[1:]]
+        if data[0] == "op":
+            return resolve(data[1])
+    return decode(data)
+
+
+def references(data: Any) -> Iterator[int]:
+    """The values that an argument, or a ``["list", ...]`` of arguments, uses."""
+    if isinstance(data, list) and data[0] == "ref":
+        yield data[1]
+    elif isinstance(data, list) and data[0] == "list":
+        for item in data[1:]:
+            yield from references(item)
+
+
+def operands(node: list[Any]) -> list[int]:
+    return list(references(["list", *node[1], *node[2].values()]))
+
+
+def call(node: list[Any], values: Sequence[Any]) -> Any:
+    name, args, kwargs, _ = node
+    keywords = {key: argument(value, values) for key, value in kwargs.items()}
+    return resolve(name)(*(argument(value, values) for value in args), **keywords)
+
+
+def to_kernels(graph: Graph, title: str) -> Kernels:
+    source, namespace = to_source(graph)
+    return run_source(source, title, namespace)["kernels"]
+
+
+def to_source(graph: Graph) -> tuple[str, dict[str, Any]]:
+    """A Python function that runs the graph, and the operators and constants that it names."""
+    namespace: dict[str, Any] = {}
+
+    def name_of(value: Any, stem: str) -> str:
+        name = stem if namespace.get(stem, value) is value else f"{stem}_{len(namespace)}"
+        namespace[name] = value
+        return name
+
+    def text(data: Any) -> str:
+        if not isinstance(data, list):
+            return repr(data)
+        if data[0] == "list":
+            return f"[{', '.join(map(text, data[1:]))}]"
+        return f"v{data[1]}" if data[0] == "ref" else name_of(argument(data), "constant")
+
+    first = len(graph.hints) + len(graph.inputs)
+    last_use = {used: index for index, node in enumerate(graph.nodes) for used in operands(node)}
+    last_use.update(dict.fromkeys(references(["list", *graph.outputs]), -1))
+    lines = [f"{as_tuple(f'v{i}' for i in range(first))} = inputs", "inputs.clear()"]
+    for index, node in enumerate(graph.nodes):
+        name, args, kwargs, _ = node
+        if name == "constant":
+            value = name_of(call(node, ()), "constant")
+        else:
+            parts = [*map(text, args), *(f"{_keyword(key)}={text(value)}" for key, value in kwargs.items())]
+            value = f"{name_of(resolve(name), identifier(name))}({', '.join(parts)})"
+        lines.append(f"v{first + index} = {value}")
+        if done := sorted({used for used in operands(node) if last_use[used] == index}):
+            lines.append(f"del {', '.join(f'v{used}' for used in done)}")
+    lines.append(f"return {as_tuple(map(text, graph.outputs))}")
+    return "\n    ".join(["def kernels(inputs):", *lines]) + "\n", namespace
+
+
+def _keyword(name: str) -> str:
+    if not name.isidentifier():
+        raise ValueError(f"{name!r} cannot name an operator's argument")
+    return name
