@@ -10,14 +10,15 @@ demo: .venv/has-test
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n 2
 
-# Also every scenario and workload on Inductor, and the pretrained models.
+# Also, on Inductor: every scenario and workload, the pretrained models, and PyTorch's own samples.
 test-all: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 -m ""
 
-# The oldest and the newest supported pair of Python and torch. Each downloads several GB.
+# The other supported Pythons, from the oldest torch to the newest. Each downloads several GB.
 test-versions: .venv/has-test
 	$(BIN)/python -m pip install -q uv
 	$(MAKE) test-on PAIR_PYTHON=3.10 PAIR_TORCH=2.11
+	$(MAKE) test-on PAIR_PYTHON=3.12 PAIR_TORCH=2.14
 	$(MAKE) test-on PAIR_PYTHON=3.13 PAIR_TORCH=2.16
 
 test-on:

@@ -204,8 +204,7 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> None:
     """Make an artifact's builds available to this process. An artifact is code: load only one that you trust."""
     contents = archive.read(Path(path))
-    changes = (fingerprint.differences(build.machine, fingerprint.machine(build.backend)) for build in contents.builds)
-    if differences := sorted({change for found in changes for change in found}):
+    if differences := sorted({change for build in contents.builds for change in fingerprint.mismatches(build)}):
         message = (
             f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
         )

@@ -34,6 +34,16 @@ def counts():
     return stats.traces, stats.builds
 
 
+def checks(compiled):
+    """What came of checking each variant's build."""
+    return [variant.check for variant in aotmod.explain(compiled).variants]
+
+
+def is_fused(compiled):
+    """Whether every variant runs Inductor's kernels as they first came."""
+    return set(checks(compiled)) == {"checked: agrees with ATen"}
+
+
 def gradients(output, *sources):
     tensors = [t for source in sources for t in (source.parameters() if isinstance(source, nn.Module) else [source])]
     outputs = [t for t in (output if isinstance(output, (tuple, list)) else [output]) if t.requires_grad]

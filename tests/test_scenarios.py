@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import aotmod
 import workloads
+from aotmod.dispatch import catalog
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -55,7 +57,9 @@ def play(scenario, compile):
 
 def check(scenario, backend, may_run_eager, tolerance):
     wanted = play(scenario, lambda m: m)
-    got = play(scenario, lambda m: aotmod.compile(m, backend=backend))
+    with mock.patch.object(catalog.log, "info") as logged:
+        got = play(scenario, lambda m: aotmod.compile(m, backend=backend))
+    assert {call.args[2] for call in logged.mock_calls if call.args[0].startswith("the check of")} <= {"agrees"}
     assert len(got) == len(wanted)
     for a, b in zip(wanted, got):
         if isinstance(a, torch.Tensor):

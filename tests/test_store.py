@@ -81,6 +81,17 @@ def test_a_damaged_cache_entry_is_a_miss(cache, kind):
     assert counts() == (1, int(kind == "build"))
 
 
+def test_a_cache_entry_under_another_name_is_a_miss(cache):
+    run_affine(Affine(2.0))
+    (first,) = cache.glob("build-*")
+    run_affine(Affine(3.0))
+    (second,) = set(cache.glob("build-*")) - {first}
+    second.write_bytes(first.read_bytes())
+    aotmod.reset()
+    run_affine(Affine(3.0))
+    assert counts() == (1, 1)
+
+
 def test_an_unwritable_cache_is_one_warning(cache):
     cache.write_text("a file in the folder's place")
     with pytest.warns(RuntimeWarning, match="cannot write to the cache") as caught:
@@ -147,7 +158,7 @@ def test_an_artifact_has_a_readable_manifest_and_no_weights(tmp_path):
     with zipfile.ZipFile(tmp_path / "linear") as zipped:
         manifest = json.loads(zipped.read("manifest.json"))
         assert sum(info.file_size for info in zipped.infolist()) < 20_000
-    assert (manifest["format"], manifest["version"]) == ("aotmod", 1) and len(manifest["sha256"]) == 2
+    assert (manifest["format"], manifest["version"]) == ("aotmod", 2) and len(manifest["sha256"]) == 2
 
 
 def test_an_artifact_holds_the_buckets_of_every_twin_of_a_layer(tmp_path):
@@ -219,7 +230,7 @@ def replace_in(prefix, old, new):
         (lambda data: rezipped(data, lambda members: members.pop("manifest.json")), "not an aotmod artifact"),
         (lambda data: data.replace(b"Affine", b"Affina"), "damaged|altered"),
         (lambda data: rezipped(data, replace_in("builds", b"mul", b"div")), "altered: the checksum of builds/"),
-        (lambda data: rezipped(data, replace_in("manifest", b'"version": 1', b'"version": 2')), "version is 2.*newer"),
+        (lambda data: rezipped(data, replace_in("manifest", b'"version": 2', b'"version": 3')), "version is 3.*newer"),
         (lambda data: rezipped(data, lambda members: members.update({"../outside.so": b""})), "unexpected name"),
         (
             lambda data: rezipped(data, lambda members: members.update({"native/0.so": bytes(2**21)})),
@@ -263,7 +274,7 @@ def test_kernels_that_do_not_fit_are_rebuilt_from_the_portable_graphs(tmp_path, 
     aotmod.save(run_affine(backend="inductor"), tmp_path / "affine")
     aotmod.reset()
     if change == "cpu":
-        monkeypatch.setattr(fingerprint, "_hardware", lambda: {"cpu": "another", "gpu": ""})
+        monkeypatch.setattr(fingerprint, "_cpu", lambda: "another")
     else:
         torch.set_num_threads(2)
     with pytest.warns(RuntimeWarning, match=f"do not fit here.*{change}: "):

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
-import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,7 @@ from ..plan.model import Build, Computation, Plan
 from ..runtime.run.executable import Executable, accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
-from .process import compiler, counts, progress, warn_once
+from .process import compiler, counts, log, progress, warn_once
 
 MAX_BUILDS = 8  # of one computation, each for the sizes that the backend assumed
 
@@ -40,7 +37,9 @@ def add_archive(archive: Archive) -> None:
         if plan not in _loaded_plans[name]:
             _loaded_plans[name].append(plan)
     for build in archive.builds:
-        known = _builds[build.computation.key()]
+        known, build.toolchain = _builds[build.computation.key()], {}
+        if build.verdict.outcome == "failed":  # so that Inductor is tried again here
+            build.backend = "aten"
         if build not in known:
             known.append(build)
 
@@ -77,51 +76,68 @@ def keep_plan(name: str, options: Options, plan: Plan) -> None:
 def executable_for(
     plan: Plan, inputs: Sequence[Any], options: Options, name: str, computation: Computation | None = None
 ) -> Executable | None:
-    """The build of a computation for these inputs. None if neither it nor the computation is to be had."""
-    backend, backend_name = options.backend, options.backend_name
-    key, symbols = plan.build, inputs[: len(plan.build_symbols)]
-    if executable := _existing(key, symbols, backend_name):
+    """The build of a plan's computation for these inputs. None if neither it nor the computation is to be had."""
+    key, backend, symbols = plan.build, options.backend_name, inputs[: len(plan.build_symbols)]
+    toolchain = fingerprint.toolchain(backend)
+    if executable := _existing(key, symbols, backend, toolchain):
         return executable
     computation = computation or next((build.computation for build in _builds[key]), None)
-    if backend == "inductor" and not _has_cpp_compiler():
-        warn_once(
+    if toolchain.get("compiler") == "":
+        obstacle = (
             "aotmod found no C++ compiler, so it uses the slower aten backend. Install one (on Debian or "
-            "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX.",
-            RuntimeWarning,
+            "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX."
         )
-        return executable_for(plan, inputs, dataclasses.replace(options, backend="aten"), name, computation)
-    if computation is None:
+    elif computation is None:
         return None
-    if backend != "aten" and sum(build.backend == backend_name for build in _builds[key]) >= MAX_BUILDS:
-        warn_once(
-            f"{backend_name} needs a new build of {name} for each size, so further sizes use aten.", RuntimeWarning
-        )
-        return executable_for(plan, inputs, dataclasses.replace(options, backend="aten"), name, computation)
-    computation = dataclasses.replace(computation, graph=dataclasses.replace(computation.graph, hints=list(symbols)))
-    machine = fingerprint.machine(backend_name)
-    with progress(f"building {name} with {backend_name}"):
-        build = compiler("lower.backends").make_build(computation, backend, backend_name, machine)
+    elif backend != "aten" and sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS:
+        obstacle = f"{backend} needs a new build of {name} for each size, so further sizes use aten."
+    else:
+        return _make(key, computation, inputs, options, name, toolchain)
+    warn_once(obstacle, RuntimeWarning)
+    return executable_for(plan, inputs, dataclasses.replace(options, backend="aten"), name, computation)
+
+
+def _make(
+    key: str, computation: Computation, inputs: Sequence[Any], options: Options, name: str, toolchain: dict[str, str]
+) -> Executable:
+    backend, hints = options.backend_name, list(inputs[: len(computation.graph.hints)])
+    computation = dataclasses.replace(computation, graph=dataclasses.replace(computation.graph, hints=hints))
+    machine = fingerprint.machine(backend, computation.accelerators())
+    with progress(f"building {name} with {backend}"):
+        build = Build(computation, backend, machine, {}, toolchain=toolchain)
+        build = compiler("lower.backends").make_build(build, options.backend, inputs)
+    if backend == "inductor":
+        log.info("the check of %s: %s %s", name, build.verdict.outcome, build.verdict.detail)
     counts["builds"] += 1
     executable = _executables[id(build)] = Executable(build)
     _builds[key].append(build)
-    if isinstance(backend, str):
-        cache.put("build", digest(key, backend, machine), digest(build.guards()), Archive(builds=[build]))
+    if build.verdict.outcome == "failed":
+        message = f"aotmod runs {name} on the slower aten backend, because {build.verdict.detail}"
+        warn_once(message, RuntimeWarning, build.verdict.detail)
+    elif isinstance(options.backend, str):
+        entry = digest(build.guards(), machine, toolchain)
+        cache.put("build", _build_key(key, backend, toolchain), entry, Archive(builds=[build]))
     return executable
 
 
-def _has_cpp_compiler() -> bool:
-    """Looks where Inductor does, without importing it."""
-    return bool(shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")))
+def _build_key(key: str, backend: str, toolchain: dict[str, str]) -> str:
+    """Each entry under it names its own compiler and GPU, which ``_serves`` compares."""
+    return digest(key, backend, fingerprint.machine(backend), toolchain.get("settings"))
 
 
-def _existing(key: str, symbols: Sequence[int], backend: str) -> Executable | None:
-    machine = fingerprint.machine(backend)
+def _serves(build: Build, backend: str, toolchain: dict[str, str]) -> bool:
+    """An artifact's kernels are used whatever made them. With no compiler here, so are those of any compiler."""
+    same_tools = all(not value or build.toolchain.get(part, value) == value for part, value in toolchain.items())
+    return build.backend == backend and same_tools and not fingerprint.mismatches(build)
+
+
+def _existing(key: str, symbols: Sequence[int], backend: str, toolchain: dict[str, str]) -> Executable | None:
     for build in _builds[key]:
-        if (build.backend, build.machine) == (backend, machine) and (executable := _load(build, symbols)):
+        if _serves(build, backend, toolchain) and (executable := _load(build, symbols)):
             return executable
-    for path, entry in cache.find("build", digest(key, backend, machine)):
+    for path, entry in cache.find("build", _build_key(key, backend, toolchain)):
         for build in entry.builds:
-            if executable := _load(build, symbols):
+            if _serves(build, backend, toolchain) and (executable := _load(build, symbols)):
                 _builds[key].append(build)
                 cache.mark_used(path)
                 return executable

@@ -6,12 +6,15 @@ import collections
 import contextlib
 import importlib
 import logging
+import os
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+FORK_WAITS = 20  # seconds at most, for another thread's miss
 
 log = logging.getLogger("aotmod")
 
@@ -23,6 +26,23 @@ _warned: set[Any] = set()
 
 class UnsupportedTorch(Exception):
     """This torch's internals are not the ones that aotmod knows."""
+
+
+def _after_fork(in_child: bool) -> None:
+    global lock
+    try:
+        lock.release()
+    except RuntimeError:  # the fork gave up waiting, and the lock's owner is not in the child
+        lock = threading.RLock() if in_child else lock
+
+
+# A child would inherit another thread's trace or build half done, with its imports and torch's tracing flags.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: lock.acquire(timeout=FORK_WAITS),
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )
 
 
 def reset() -> None:

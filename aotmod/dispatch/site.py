@@ -17,6 +17,7 @@ from ..options import Options
 from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
 from ..runtime import torch_api
+from ..runtime.call.checks import device_state
 from ..runtime.call.variant import MISS, Call, Variant
 from ..runtime.run import loop
 from . import catalog, fallbacks, process
@@ -209,6 +210,7 @@ class Site:
         process.counts["traces"] += 1
         plan = traced.plan
         plan.family = family
+        plan.state |= device_state(traced.computation) if traced.computation else {}
         for earlier in caller.traced:
             if earlier.fallback and earlier.fallback == plan.fallback:
                 plan.ignore_numbers_unlike(earlier)
@@ -235,10 +237,6 @@ class Site:
         if error is None:
             self._report(variant.fallback, call)
             return run_eagerly(*call)
-        if variant.plan.mutated:  # the kernels may have updated some tensors, so running again is not safe
-            if "index out of bounds" in str(error):
-                raise IndexError(str(error)) from error
-            raise error
         try:
             result = run_eagerly(*call)
         except Exception as eagers:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .constants import decode, digest
 from .errors import Fallback
@@ -50,6 +50,11 @@ class Graph:
     def identity(self) -> Any:
         return [len(self.hints), [asdict(spec) for spec in self.inputs], self.nodes, self.outputs]
 
+    def accelerators(self) -> set[str]:
+        named = (value for node in self.nodes for value in (*node[1], *node[2].values()) if isinstance(value, list))
+        devices = {value[1] for value in named if value[0] == "device"} | {spec.device for spec in self.inputs}
+        return (devices | {node[1][1] for node in self.nodes if node[0] == "constant"}) - {"cpu"}
+
     @staticmethod
     def from_data(data: dict[str, Any]) -> Graph:
         return Graph(**{**data, "inputs": [TensorSpec(**spec) for spec in data["inputs"]]})
@@ -81,6 +86,10 @@ class Computation:
         flags = self.differentiable, self.mutated, self.unsaved, self.regions, self.settings
         return digest(self.graph.identity(), flags, sorted(self.steps))
 
+    def accelerators(self) -> list[str]:
+        """The devices that it uses, other than the CPU."""
+        return sorted({device for graph in (self.graph, *self.steps.values()) for device in graph.accelerators()})
+
     @staticmethod
     def from_data(data: dict[str, Any]) -> Computation:
         steps = {key: Graph.from_data(step) for key, step in data["steps"].items()}
@@ -100,6 +109,19 @@ class Program:
 
 
 @dataclass
+class Verdict:
+    """What came of checking a build against ATen."""
+
+    outcome: Literal["unchecked", "agrees", "repaired", "replaced", "failed"] = "unchecked"
+    detail: str = ""
+
+    @property
+    def on_aten(self) -> bool:
+        """Whether the backend's kernels were given up. After ``failed`` they are worth another try."""
+        return self.outcome in ("replaced", "failed")
+
+
+@dataclass
 class Build:
     """A computation and its programs: ``forward``, ``backward`` and one for each scan step.
 
@@ -112,6 +134,8 @@ class Build:
     machine: dict[str, str]
     programs: dict[str, Program]
     binaries: dict[str, bytes] = field(default_factory=dict)
+    verdict: Verdict = field(default_factory=Verdict)
+    toolchain: dict[str, str] = field(default_factory=dict)  # what made its kernels, but is not needed to run them
 
     def guards(self) -> list[str]:
         programs = (self.programs[name] for name in ("forward", "backward") if name in self.programs)
@@ -127,6 +151,7 @@ class Build:
             "computation": asdict(self.computation),
             "programs": programs,
             "binaries": [*self.binaries],
+            "verdict": vars(self.verdict),
         }
 
     @staticmethod
@@ -136,7 +161,9 @@ class Build:
             for name, program in data["programs"].items()
         }
         binaries = {name: files[name] for name in data["binaries"]}
-        return Build(Computation.from_data(data["computation"]), data["backend"], data["machine"], programs, binaries)
+        build = Build(Computation.from_data(data["computation"]), data["backend"], data["machine"], programs, binaries)
+        build.verdict, build.toolchain = Verdict(**data.get("verdict", {})), data.get("toolchain", {})  # from version 2
+        return build
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import math
 import re
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..plan.constants import digest
 
 # What the expressions of symbolic sizes may name.
 SIZE_NAMES = {"math": math, "torch": torch}
+_SYMBOLIC_NAMES = {**SIZE_NAMES, "max": torch.sym_max, "min": torch.sym_min, "float": torch.sym_float}
 
 
 def run_source(source: str, title: str, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +41,12 @@ def evaluate(size: Any, symbols: dict[str, Any]) -> Any:
     """The value of an int or an expression. The symbols may be ints or SymInts."""
     if not isinstance(size, str):
         return size
-    return eval(size, {**SIZE_NAMES, "max": torch.sym_max, "min": torch.sym_min}, symbols)
+    return eval(_expression(size), _SYMBOLIC_NAMES, symbols)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expression(text: str) -> types.CodeType:
+    return compile(text, "<size>", "eval")
 
 
 def number_symbols(values: Iterable[Any]) -> dict[str, Any]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -56,12 +58,22 @@ def wrapper_names() -> dict[str, Any]:
         "empty_strided": torch.empty_strided,
         "empty_strided_cpu": guards._empty_strided_cpu,
         "reinterpret_tensor": guards._reinterpret_tensor,
-        "assert_size_stride": guards.assert_size_stride,
     }
 
 
 def load_inductor_module(source: str) -> Any:
     return importlib.import_module("torch._inductor.codecache").PyCodeCache.load(source)
+
+
+def changed_inductor_settings() -> dict[str, Any]:
+    """Those that a program has assigned. Until it imports Inductor it has assigned none."""
+    config = sys.modules.get("torch._inductor.config")
+    unset, changed = torch.utils._config_module._UNSET_SENTINEL, {}
+    for name, entry in config._config.items() if config else ():
+        value = entry.user_override.get() if isinstance(entry.user_override, ContextVar) else entry.user_override
+        if value is not unset and value != entry.default:
+            changed[name] = value
+    return changed
 
 
 def register_lazy_operators() -> None:
@@ -151,4 +163,15 @@ def cpu_features() -> str:
 
 def is_plain_gradient(tensor: torch.Tensor) -> bool:
     """Whether kernels can read the gradient's memory. A batched one, under vmap, has none."""
-    return type(tensor) is torch.Tensor and _C._has_storage(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return type(tensor) is torch.Tensor and _C._has_storage(tensor) and not is_lazy(tensor)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values are not those in its memory."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def functional_form() -> Any:
+    """The operator that calls an updating one on copies of its ``_all_bases``."""
+    register_lazy_operators()
+    return torch.ops.higher_order.auto_functionalized_v2

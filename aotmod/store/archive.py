@@ -18,7 +18,7 @@ from ..plan.errors import ArtifactError
 from ..plan.model import Build, Plan
 from . import fingerprint
 
-FORMAT, FORMAT_VERSION = "aotmod", 1
+FORMAT, FORMAT_VERSION = "aotmod", 2
 MAX_BYTES = 1 << 30
 MAX_MANIFEST_BYTES = 16 << 20
 
@@ -32,6 +32,7 @@ class Archive:
     plans: list[tuple[str, Plan]] = field(default_factory=list)  # each with the name of what it was traced from
     builds: list[Build] = field(default_factory=list)
     made_with: dict[str, str] = field(default_factory=dict)
+    key: str = ""  # of a cache entry
 
 
 def _checksum(data: bytes) -> str:
@@ -60,7 +61,7 @@ def to_bytes(archive: Archive) -> bytes:
         for build in archive.builds
     ]
     manifest = {
-        **{"format": FORMAT, "version": FORMAT_VERSION, "made_with": fingerprint.software()},
+        **{"format": FORMAT, "version": FORMAT_VERSION, "made_with": fingerprint.software(), "key": archive.key},
         **{"plans": plans, "builds": builds, "sha256": {name: _checksum(data) for name, data in files.items()}},
     }
     buffer = io.BytesIO()
@@ -133,7 +134,7 @@ def _parse(data: bytes) -> Archive:
         )
         for entry in manifest["builds"]
     ]
-    return Archive(plans, builds, manifest["made_with"])
+    return Archive(plans, builds, manifest["made_with"], manifest.get("key", ""))
 
 
 def _read_member(zipped: zipfile.ZipFile, name: str) -> bytes:
@@ -147,7 +148,7 @@ def _read_manifest(zipped: zipfile.ZipFile) -> dict[str, Any]:
     manifest = json.loads(_read_member(zipped, _MANIFEST))
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ArtifactError("it is not an aotmod artifact")
-    if manifest["version"] != FORMAT_VERSION:
+    if manifest["version"] not in range(1, FORMAT_VERSION + 1):
         raise ArtifactError(
             f"its format version is {manifest['version']}, and this aotmod reads up to {FORMAT_VERSION}. "
             "It comes from a newer aotmod: upgrade."

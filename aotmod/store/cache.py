@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -89,7 +90,10 @@ def find(kind: str, key: str, skip: Container[Any] = ()) -> Iterator[tuple[Path,
     for path, status in entries(f"{kind}-{key}-") if _usable_folder() else ():
         try:
             if path not in skip and stat.S_ISREG(status.st_mode) and _is_private(status):
-                yield path, archive.read(path)
+                entry = archive.read(path)
+                if entry.key != f"{kind}-{key}":
+                    raise ArtifactError(f"{path} was written under another name")
+                yield path, entry
         except ArtifactError as error:
             log.info("dropping a damaged cache entry: %s", error)
             _remove(path)
@@ -104,7 +108,7 @@ def put(kind: str, key: str, name: str, entry: Archive) -> Path | None:
     if path := _usable_folder():
         path /= f"{kind}-{key}-{name}.aotmod"
         try:
-            archive.write(path, entry, mode=0o600)
+            archive.write(path, dataclasses.replace(entry, key=f"{kind}-{key}"), mode=0o600)
             mark_used(path)
         except (OSError, ArtifactError) as error:
             _warn_unwritable(error)

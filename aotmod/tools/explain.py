@@ -15,6 +15,14 @@ from ..runtime.call.variant import Variant
 from ..runtime.run import graphs
 from .report import Report, count
 
+_CHECKS = {
+    "agrees": "checked: agrees with ATen",
+    "repaired": "checked and repaired: {}",
+    "replaced": "replaced by ATen calls: {}",
+    "failed": "replaced by ATen calls: {}",
+    "unchecked": "not checked against ATen: {}",
+}
+
 
 @dataclass
 class VariantEntry:
@@ -26,6 +34,7 @@ class VariantEntry:
     guards: dict[str, str] | None = None
     graph: str | None = None
     code: str | None = None
+    check: str = ""  # what came of checking the build against ATen
 
 
 @dataclass
@@ -56,6 +65,7 @@ class Explanation(Report):
         for number, variant in enumerate(self.variants, 1):
             lines += ["", f"variant {number} of {variant.target}: build {variant.build} ({variant.backend})"]
             lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {', '.join(variant.layers)}")]
+            lines += [_wrap(variant.check)] if variant.check else []
             lines += [f"  needed for {change.removeprefix('self.')}" for change in variant.changes[:6]]
             lines += [f"  and {count(len(variant.changes) - 6, 'more change')}"] * (len(variant.changes) > 6)
             guards = "\n".join(f"{path}: {value}" for path, value in (variant.guards or {}).items())
@@ -94,9 +104,10 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
     for variant, layers in users.items():
         if variant.executable:
             plan, build = variant.plan, variant.executable.build
-            entry = VariantEntry(
-                variant.name, layers, builds.setdefault(id(build), len(builds) + 1), build.backend, variant.changes
-            )
+            number, verdict = builds.setdefault(id(build), len(builds) + 1), build.verdict
+            backend = "aten" if verdict.on_aten else build.backend
+            entry = VariantEntry(variant.name, layers, number, backend, variant.changes)
+            entry.check = _CHECKS[verdict.outcome].format(verdict.detail) if build.backend == "inductor" else ""
             entry.guards = plan.guards() if guards else None
             if graph:
                 names = [*plan.build_symbols, *(label(plan.reads, read) for read in plan.inputs)]

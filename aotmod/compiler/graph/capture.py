@@ -12,7 +12,7 @@ from ...plan.model import Computation, Graph
 from ...runtime.run.layout import memory_order, span
 from ..torch_api import fx, symbolic
 from ..torch_api.symbolic import Symbols
-from . import portable
+from . import portable, sealing
 
 
 class Captured(NamedTuple):
@@ -26,10 +26,9 @@ def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-def _draws_numbers(node: torch.fx.Node) -> bool:
+def draws_numbers(op: Any, args: Sequence[Any]) -> bool:
     """Attention operators count as random, but draw nothing without dropout."""
-    is_attention = "attention" in str(node.target)
-    return is_random(node.target) and (not is_attention or any(type(arg) is float and arg > 0 for arg in node.args))
+    return is_random(op) and ("attention" not in str(op) or any(type(arg) is float and arg > 0 for arg in args))
 
 
 def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
@@ -46,9 +45,14 @@ def capture(
 ) -> Captured:
     """With ``prune``, inputs go in order of first use and unused ones are dropped: equal work gives equal graphs."""
     count = len(symbols.values)
-    module, differentiable = fx.export_joint(
-        lambda *args: tuple(function(*args[count:])), [*symbols.values, *inputs], symbols
-    )
+    effects = sealing.KeepEffects()
+
+    def run(*args: Any) -> tuple[torch.Tensor, ...]:
+        effects.symbols = args[:count]
+        return tuple(function(*args[count:]))
+
+    with effects:
+        module, differentiable = fx.export_joint(run, [*symbols.values, *inputs], symbols)
     placeholders = module.graph.find_nodes(op="placeholder")[count:]
     primals, tangents = placeholders[: len(inputs)], placeholders[len(inputs) :]
     results = fx.outputs_of(module)
@@ -76,6 +80,5 @@ def capture(
     if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
         raise NotImplementedError("a gradient is sparse")
     mutated = sorted({kept.index(node.args[0]) for node in updates})
-    return Captured(
-        Computation(graph, differentiable, mutated, random=any(map(_draws_numbers, live))), order, used_symbols, numbers
-    )
+    random = any(draws_numbers(node.target, node.args) for node in live)
+    return Captured(Computation(graph, differentiable, mutated, random=random), order, used_symbols, numbers)

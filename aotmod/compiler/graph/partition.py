@@ -16,7 +16,7 @@ from .capture import is_random
 from .portable import Retraced
 
 
-def _view_root(node: Node) -> Node:
+def view_root(node: Node) -> Node:
     while True:
         source: Any = node.args[0] if node.args else None
         picks_view = node.target is operator.getitem and fx.is_view(source.target)
@@ -29,9 +29,9 @@ def separate_outputs(module: GraphModule, count: int) -> None:
     """Simplifying can make an output share memory with an input, another output or a saved tensor. Undo that."""
     output = module.graph.output_node()
     values = fx.outputs_of(module)
-    taken = {_view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]}
+    taken = {view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]}
     for index, value in enumerate(values[:count]):
-        root = _view_root(value)
+        root = view_root(value)
         if root in taken or root.op != "call_function":
             with module.graph.inserting_before(output):
                 values[index] = module.graph.call_function(torch.ops.aten.clone.default, (value,))
@@ -53,7 +53,7 @@ def partition(
     for node in module.graph.nodes:
         tags = node.meta.setdefault("aotmod", set())
         fx.set_phase(node, "backward" in tags or node.name.startswith("tangents"))
-        if node.op == "call_function" and _view_root(node).name.startswith("primals"):
+        if node.op == "call_function" and view_root(node).name.startswith("primals"):
             tags.add("recompute")  # a saved view would not see its input's version change
         elif is_random(node.target) or (node.target is operator.getitem and is_random(node.args[0].target)):
             tags.discard("recompute")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 from ...plan.constants import encode
 from ...plan.model import Graph, TensorSpec
 from ...runtime.run import graphs
-from ...runtime.source import evaluate, number_symbols
-from ..torch_api import fakes, fx
+from ...runtime.source import number_symbols
+from ..torch_api import fakes, fx, resizing
 from ..torch_api.symbolic import Symbols, expression, to_python
 
 
@@ -108,7 +108,7 @@ def _name(target: Any) -> str:
     raise NotImplementedError(f"a graph cannot hold a call of {target}")
 
 
-def call_node(node: list[Any], values: Sequence[Any]) -> Any:
+def call_node(node: graphs.Node, values: graphs.Values) -> Any:
     """Run one node on fakes, keeping its tags if a graph is being recorded."""
     with fx.tagging(set(node[3])):
         if node[0] != "constant":
@@ -119,16 +119,14 @@ def call_node(node: list[Any], values: Sequence[Any]) -> Any:
 
 
 def interpret(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
-    values = list(inputs)
-    for node in graph.nodes:
-        values.append(call_node(node, values))
+    values = graphs.compute(graph, dict(enumerate(inputs)), run=lambda _, node, values: call_node(node, values))
     return tuple(graphs.argument(output, values) for output in graph.outputs)
 
 
 class Retraced:
     """A portable graph as an FX graph again, with fake inputs and symbols of its own."""
 
-    def __init__(self, graph: Graph, decompositions: dict[Any, Any] | None = None) -> None:
+    def __init__(self, graph: Graph, decompositions: Callable[[Graph, Symbols], dict[Any, Any]] | None = None) -> None:
         self.symbols = Symbols()
         sizes = {n for spec in graph.inputs for n in (*spec.size, *spec.stride)}
         for index, hint in enumerate(graph.hints):
@@ -136,10 +134,10 @@ class Retraced:
         scope = number_symbols(self.symbols.values)
         self.inputs = list(self.symbols.values)
         for spec in graph.inputs:
-            size, stride = ([evaluate(n, scope) for n in numbers] for numbers in (spec.size, spec.stride))
-            self.inputs.append(self.symbols.tensor(size, stride, graphs.dtype_of(spec), spec.device))
-        with self.symbols.faking():
-            record = fx.make_fx(lambda *inputs: interpret(graph, *inputs), decompositions)
+            self.inputs.append(self.symbols.tensor(*graphs.layout_of(spec, scope), graphs.dtype_of(spec), spec.device))
+        with self.symbols.faking(), resizing.kept_whole():
+            table = decompositions and decompositions(graph, self.symbols)
+            record = fx.make_fx(lambda *inputs: interpret(graph, *inputs), table)
             self.module: GraphModule = record(*self.inputs)
         self.module.graph.eliminate_dead_code()
         self.module.recompile()

@@ -1,27 +1,34 @@
-"""Makes a build from a computation: partitions it, and hands each graph to the backend."""
+"""Makes a build from a computation: partitions it, hands each graph to the backend, and checks what comes back."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ...plan.constants import digest
-from ...plan.model import Build, Computation, Graph, Program
+from ...plan.model import Build, Graph, Program, Verdict
+from ...runtime import torch_api
 from ...runtime.run import graphs
 from ..graph import loops
-from ..graph.partition import partition, separate_outputs
+from ..graph.partition import partition
 from ..graph.portable import Retraced
-from ..torch_api import codegen, fakes
-from . import inductor
+from ..torch_api import fakes
+from . import checking, inductor
+from .wrapper import NotNative
+
+log = logging.getLogger("aotmod")
 
 
-def make_build(computation: Computation, backend: Any, name: str, machine: dict[str, str]) -> Build:
-    """``backend`` is "aten", "inductor" or a user's callable, and ``name`` says which."""
-    keys = {key: f"{key}-{digest(name, machine)[:8]}" for key in computation.steps}  # kernels differ by backend
+def make_build(empty: Build, backend: Any, inputs: Sequence[Any]) -> Build:
+    """Give a build its programs. ``backend`` is "aten", "inductor" or a user's callable; ``inputs`` are a call's."""
+    computation = empty.computation
+    variety = digest(empty.backend, empty.machine, empty.toolchain)[:8]
+    keys = {key: f"{key}-{variety}" for key in computation.steps}  # kernels are registered under these
     steps = {keys[key]: graph for key, graph in computation.steps.items()}
     loops.STEP_GRAPHS.update(steps)
     nodes = [
@@ -29,36 +36,49 @@ def make_build(computation: Computation, backend: Any, name: str, machine: dict[
         for n in computation.graph.nodes
     ]
     graph = dataclasses.replace(computation.graph, nodes=nodes)
-    with _neutral_state(), codegen.inductor_settings() if backend == "inductor" else contextlib.nullcontext():
-        if not computation.differentiable:
-            programs = {"forward": Program(graph)}
-        elif backend == "inductor":
-            programs = partition(Retraced(graph, inductor.decompositions()), computation, codegen.run_joint_passes)
-        else:
-            programs = partition(Retraced(graph), computation)
-        programs |= {key: Program(step) for key, step in steps.items()}
-        build = Build(computation, name, machine, programs)
-        if backend == "inductor":
-            inductor.lower(build, _prepare_for_inductor)
-        elif backend != "aten":
-            for program in programs.values():
-                _lower_custom(program, backend)
+    with _neutral_state():
+        build = _with_inductor(empty, graph, steps, inputs) if backend == "inductor" else empty
+        if not build.programs:
+            programs = (
+                partition(Retraced(graph), computation) if computation.differentiable else {"forward": Program(graph)}
+            )
+            build.programs = programs | {key: Program(step) for key, step in steps.items()}
+        for program in build.programs.values() if callable(backend) else ():
+            _lower_custom(program, backend)
     return build
+
+
+def _with_inductor(empty: Build, graph: Graph, steps: dict[str, Graph], inputs: Sequence[Any]) -> Build:
+    """A build that has been checked. Where there is none to be had, it has no programs, and its verdict says why."""
+    kept: set[str] = set()
+    first, rounds = "", iter((checking.unusual_suspects, checking.all_suspects))
+    while True:
+        build = dataclasses.replace(empty)
+        try:
+            inductor.lower(build, graph, steps, kept)
+            build.verdict = checking.check(build, graph, inputs)
+            if first and build.verdict.outcome == "agrees":
+                build.verdict = Verdict("repaired", f"{first}, so {', '.join(sorted(kept))} run as ATen calls")
+            return build
+        except checking.Disagreement as difference:
+            log.info("a build disagrees with ATen: %s", difference)
+            first = first or f"Inductor's kernels {difference}"
+            if not (more := next(filter(None, (suspects(difference) - kept for suspects in rounds)), None)):
+                return dataclasses.replace(empty, verdict=Verdict("replaced", first))
+            kept |= more
+        except NotNative as reason:
+            return dataclasses.replace(empty, verdict=Verdict("replaced", f"the native driver cannot run it: {reason}"))
+        except Exception as error:
+            log.debug("Inductor failed", exc_info=True)
+            summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
+            return dataclasses.replace(empty, verdict=Verdict("failed", f"its kernels could not be built ({summary})"))
 
 
 @contextlib.contextmanager
 def _neutral_state() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad(), fakes.no_autocast():
+    with torch.inference_mode(False), torch.no_grad(), torch_api.no_autocast():
         with fakes.without_function_modes():
             yield
-
-
-def _prepare_for_inductor(graph: Graph, output_count: int) -> Retraced:
-    retraced = Retraced(graph, inductor.decompositions())
-    with retraced.symbols.compiling():
-        retraced.module = codegen.run_joint_passes(retraced.module)
-        separate_outputs(retraced.module, output_count)
-    return retraced
 
 
 def _lower_custom(program: Program, backend: Any) -> None:

@@ -12,41 +12,37 @@ import builtins
 import itertools
 from typing import Any
 
-import torch
-
 from ...plan.model import Graph
 from ...runtime.run.executable import EXTERN_KERNELS, wrapper_namespace
 from ...runtime.source import as_tuple
-from . import wrapper
-from .statements import DTYPES, MAX_RANK, Buffer, Statement, Translator, item_size
+from ..torch_api.codegen import Generated
+from . import kernels, wrapper
+from .runs import Run
+from .statements import MAX_RANK, Statement, Translator
 from .wrapper import NotNative, called, names_in
-
-STACK_BYTES = 1 << 16
 
 
 class Driver:
-    def __init__(self, source: str, graph: Graph, constants: dict[str, torch.Tensor]) -> None:
-        self._kernels, self._inputs, body = wrapper.parse(source)
-        if any(spec.device != "cpu" for spec in graph.inputs) or any(isinstance(node, ast.With) for node in body):
-            raise NotNative("it is not all on the CPU")
+    def __init__(self, generated: Generated, graph: Graph) -> None:
+        self._kernels, self._inputs, body = wrapper.parse(generated.source)
         if any(len(spec.size) > MAX_RANK for spec in graph.inputs):
             raise NotNative("an input has too many dimensions")
-        self._integers = set(self._inputs[: len(graph.hints)])
-        dtypes = dict(zip(self._inputs[len(graph.hints) :], (spec.dtype for spec in graph.inputs)))
-        dtypes |= {name: str(tensor.dtype) for name, tensor in constants.items()}
-        self._given = {*self._inputs, *constants}
+        self._symbols = symbols = self._inputs[: len(graph.hints)]
+        specs = dict(zip(self._inputs[len(symbols) :], graph.inputs))
+        dtypes = generated.dtypes | {name: str(value.dtype) for name, value in (generated.constants | specs).items()}
+        self._given = {*self._inputs, *generated.constants}
         body, self._results = self._with_named_results(body)
+        self._translator = translator = Translator(body, self._kernels, dtypes, set(symbols), self._given)
+        self._layouts = {name: translator.layout(spec, symbols) for name, spec in specs.items()}
         self._python: list[str] = []
         self._runs: list[str] = []
-        self._assemble(list(map(Translator(body, self._kernels, dtypes, self._integers).translate, range(len(body)))))
-        self._check_names(constants)
+        self._assemble(list(map(translator.translate, range(len(body)))))
+        self._check_names(generated.constants)
 
-    def cpp(self, header: str) -> str:
-        kernels = (
-            f"namespace {name} {{\n{wrapper.as_private_function(kernel.code)}\n}}"
-            for name, kernel in self._kernels.items()
-        )
-        return "\n".join([header, *kernels, *self._runs])
+    def cpp(self) -> str:
+        """It follows runtime/native/driver.h."""
+        adapted = (f"namespace {name} {{\n{kernels.adapt(kernel.code)}\n}}" for name, kernel in self._kernels.items())
+        return "\n".join([*adapted, "using namespace aotmod;", *self._runs])
 
     def python(self) -> str:
         return "\n".join([*(f'run{i} = load_run("run{i}")' for i in range(len(self._runs))), *self._python]) + "\n"
@@ -76,18 +72,17 @@ class Driver:
             self._add_run(statements, self._inputs, self._results, self._inputs)
             self._python = ["call = run0"]
             return
+        permanent = self._given.difference(self._inputs).union(self._symbols)
         lines = [f"{as_tuple(self._inputs)} = args", "args.clear()"]
         for is_python, group in itertools.groupby(enumerate(statements), lambda item: item[1].lines is None):
             for part in ([item] for item in group) if is_python else [list(group)]:
                 end, run = part[-1][0], [statement for _, statement in part]
                 defined = [name for statement in run for name in statement.defines]
                 inputs = list(dict.fromkeys(n for s in run for n in s.reads if n in known and n not in defined))
+                if not is_python and any(map(self._layouts.get, inputs)):  # their layouts are in terms of these
+                    inputs = list(dict.fromkeys([*self._symbols, *inputs]))
                 outputs = [name for name in defined if last_use.get(name, 0) > end]
-                done = [
-                    name
-                    for name in inputs
-                    if last_use[name] <= end and (name in self._inputs or name not in self._given)
-                ]
+                done = [name for name in inputs if name not in permanent and last_use[name] <= end]
                 release = [f"del {', '.join(done)}"] if done else []
                 if is_python:
                     lines += [*ast.unparse(run[0].node).splitlines(), *release]
@@ -100,52 +95,10 @@ class Driver:
                     self._add_run(run, inputs, outputs, done)
         self._python = ["def call(args):", *(f"    {line}" for line in lines), f"    return {as_tuple(self._results)}"]
 
-    def _add_run(self, run: list[Statement], inputs: list[str], outputs: list[str], droppable: list[str]) -> None:
-        roots: dict[str, str] = {name: name for name in inputs}
-        buffers: dict[str, Buffer] = {}
-        last_use: dict[str, int] = {}
-        for index, statement in enumerate(run):
-            for name, origin in statement.defines.items():
-                roots[name] = roots[origin] if isinstance(origin, str) else name
-                buffers |= {name: origin} if isinstance(origin, Buffer) else {}
-            last_use |= {roots[name]: index for name in (*statement.reads, *statement.defines) if name in roots}
-        escaping = {roots[name] for name in outputs if name in roots}
-        used = [(i, name) for i, name in enumerate(inputs) if name in last_use or name in escaping]
-        lines = [
-            f"int64_t {n} = call.integer({i});" if n in self._integers else f"View {n} = call.input({i});"
-            for i, n in used
-        ]
-        cleanup = {name: f"call.drop({i});" for i, name in used if name in droppable and name not in self._integers}
-        room = STACK_BYTES
-        for index, statement in enumerate(run):
-            for line in statement.lines or ():
-                if isinstance(line, str):
-                    lines.append(line)
-                    continue
-                name, buffer = line
-                layout, itemsize = f"{buffer.size}, {buffer.stride}", item_size(buffer.dtype)
-                if name in escaping:
-                    lines.append(f"View {name} = call.tensor({layout}, {itemsize}, {DTYPES.index(buffer.dtype[6:])});")
-                elif buffer.bytes and buffer.bytes <= room // 2:
-                    room -= buffer.bytes
-                    lines += [
-                        f"alignas(64) char {name}_memory[{buffer.bytes}];",
-                        f"View {name} = view({name}_memory, {itemsize}, -1, {layout});",
-                    ]
-                else:
-                    lines.append(f"View {name} = call.scratch({layout}, {itemsize});")
-                    cleanup[name] = f"call.release({name});"
-            lines += [line for name, line in cleanup.items() if last_use.get(name) == index and name not in escaping]
-        for name in outputs:
-            if name not in roots and name != "None":
-                raise NotNative(f"it returns {name}")
-            lines.append(
-                "call.output_none();"
-                if name == "None"
-                else f"call.output{'_integer' * (name in self._integers)}({name});"
-            )
-        body = "\n  ".join(["using namespace aotmod;", *lines])
-        self._runs.append(f'extern "C" void run{len(self._runs)}(aotmod::Call& call) {{\n  {body}\n}}')
+    def _add_run(self, statements: list[Statement], inputs: list[str], outputs: list[str], done: list[str]) -> None:
+        run = Run(statements, outputs, self._translator)
+        run.take(inputs, done, self._layouts)
+        self._runs.append(run.source(f"run{len(self._runs)}"))
 
     def _check_names(self, constants: dict[str, Any]) -> None:
         """The Python that is left must run with none of Inductor imported."""

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ...plan.model import TensorSpec
 from ...runtime.run.layout import span
+from ...runtime.source import as_tuple
 from .wrapper import Kernel, NotNative, called, names_in
 
 MAX_RANK = 8  # kMaxRank in runtime/native/api.h
 
 # By c10::ScalarType.
-DTYPES = (
-    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16".split()
-)
+_DTYPES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16
+    - - - - - - - float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz uint16 uint32 uint64""".split()
 _OPERATORS = {
-    ast.Add: "({} + {})",
-    ast.Sub: "({} - {})",
-    ast.Mult: "({} * {})",
+    ast.Add: "add({}, {})",
+    ast.Sub: "add({}, multiply({}, -1))",
+    ast.Mult: "multiply({}, {})",
     ast.FloorDiv: "floor_div({}, {})",
     ast.Mod: "floor_mod({}, {})",
 }
@@ -41,7 +43,7 @@ class Buffer:
 
 @dataclass
 class Statement:
-    """``lines`` is its C++, where a (name, Buffer) pair stands for an allocation. None if it stays Python."""
+    """``lines`` is its C++, or None if it stays Python. A pair defines a name, as a new Buffer or as an expression."""
 
     node: ast.stmt
     lines: list[Any] | None = None
@@ -53,10 +55,15 @@ class Translator:
     """Statements must be translated in order, since it learns which names are ints and which dtype the rest have."""
 
     def __init__(
-        self, body: list[ast.stmt], kernels: dict[str, Kernel], dtypes: dict[str, str], integers: set[str]
+        self,
+        body: list[ast.stmt],
+        kernels: dict[str, Kernel],
+        dtypes: dict[str, str],
+        integers: set[str],
+        given: set[str],
     ) -> None:
-        self._body, self._kernels, self._dtypes, self.integers = body, kernels, dtypes, integers
-        self._given = {*dtypes, *integers}
+        self._body, self._kernels, self.dtypes, self.integers = body, kernels, dtypes, integers
+        self._given = given
         self._absorbed: set[int] = set()
 
     def translate(self, index: int) -> Statement:
@@ -73,6 +80,8 @@ class Translator:
                 self._kernel_call(statement, called(call), call.args)
             elif called(call) in _MATMULS:
                 self._matmul(statement, call)
+            elif called(call) == "assert_size_stride":
+                return self._promise(*call.args[:3])
             else:
                 raise NotNative(ast.unparse(node))
         except NotNative:
@@ -82,19 +91,33 @@ class Translator:
             self._note_python_result(node)
         return statement
 
+    def _promise(self, result: Any, size: Any, stride: Any) -> Statement:
+        """In place of Inductor's assertion on what an operator gave."""
+        name, layout = ast.unparse(result), f"{ast.unparse(size)}, {ast.unparse(stride)}"
+        node = ast.parse(f"{name} = as_promised({name}, {layout}, {self.dtypes[name]})").body[0]
+        return Statement(node, None, names_in(node))
+
+    def layout(self, spec: TensorSpec, symbols: list[str]) -> str | None:
+        """C++ for the sizes and strides of a graph's input, if it can compute them."""
+        named = (re.sub(r"\bs(\d+)\b", lambda m: symbols[int(m[1])], as_tuple(n)) for n in (spec.size, spec.stride))
+        try:
+            return ", ".join(self._sizes(ast.parse(text, mode="eval").body) for text in named)
+        except NotNative:
+            return None
+
     def _note_python_result(self, node: Any) -> None:
         """Learn the type of what a Python statement defines, where its text tells."""
         for name in names_in(node, ast.Store):
-            sources = [n for n in names_in(node.value) if n in self._dtypes or n in self._given or n.startswith("buf")]
+            sources = [n for n in names_in(node.value) if n in self.dtypes or n in self._given or n.startswith("buf")]
             if set(sources) <= self.integers and not called(node.value).startswith(
-                ("aten", "torch.ops", "empty", "extern")
+                ("aten", "torch.ops", "empty", "extern", "sealed")
             ):
                 self.integers.add(name)
-            elif isinstance(node.value, ast.Name) and node.value.id in self._dtypes:
-                self._dtypes[name] = self._dtypes[node.value.id]
+            elif isinstance(node.value, ast.Name) and node.value.id in self.dtypes:
+                self.dtypes[name] = self.dtypes[node.value.id]
 
     def _integer(self, node: Any) -> str:
-        if isinstance(node, ast.Constant) and type(node.value) is int:
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value < 2**63:
             return str(node.value)
         if isinstance(node, ast.Name) and node.id in self.integers:
             return node.id
@@ -121,13 +144,12 @@ class Translator:
         return f"reinterpret({base}, {size}, {stride}, {self._integer(node.args[3])})", name
 
     def _allocate(self, statement: Statement, name: str, size: Any, stride: Any, dtype: str) -> None:
-        if dtype.removeprefix("torch.") not in DTYPES:
-            raise NotNative(dtype)
+        dtype_code(dtype)
         static = not names_in(size) and not names_in(stride)
         count = span(ast.literal_eval(size), ast.literal_eval(stride)) * item_size(dtype) if static else None
         statement.defines[name] = buffer = Buffer(self._sizes(size), self._sizes(stride), dtype, count)
         statement.lines.append((name, buffer))  # type: ignore[union-attr]
-        self._dtypes[name] = dtype
+        self.dtypes[name] = dtype
 
     def _assignment(self, statement: Statement, index: int, name: str, value: Any) -> None:
         assert statement.lines is not None
@@ -136,15 +158,15 @@ class Translator:
         elif called(value) in (_ATTENTION, _ATTENTION_BACKWARD):
             self._attention(statement, index, name, value)
         elif set(names_in(value)) - {"max", "min"} <= self.integers:
-            statement.lines.append(f"int64_t {name} = {self._integer(value)};")
+            statement.lines.append((name, self._integer(value)))
             self.integers.add(name)
         else:
             text, base = self._view(value)
-            if base not in self._dtypes and isinstance(value, ast.Name):
+            if base not in self.dtypes and isinstance(value, ast.Name):
                 raise NotNative("it may not be a tensor")
-            statement.lines.append(f"View {name} = {text};")
+            statement.lines.append((name, text))
             statement.defines[name] = base
-            self._dtypes[name] = self._dtypes.get(base, "")
+            self.dtypes[name] = self.dtypes.get(base, "")
 
     def _kernel_call(self, statement: Statement, name: str, args: list[Any]) -> None:
         parts = []
@@ -152,14 +174,14 @@ class Translator:
             if "*" not in kind and "int" not in kind:
                 raise NotNative(f"a kernel takes a {kind}")
             parts.append(f"({kind}){self._view(arg)[0]}.data" if "*" in kind else self._integer(arg))
-        statement.lines = [f"{name}::kernel({', '.join(parts)});", "raise_failure();"]
+        statement.lines = [f"{name}::kernel({', '.join(['call', *parts])});"]
 
     def _matmul(self, statement: Statement, call: Any) -> None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         if "out" not in keywords or keywords.keys() - {"out", "alpha", "beta"}:
             raise NotNative(ast.unparse(call))
         (out, name), *operands = map(self._view, [keywords["out"], *call.args])
-        if self._dtypes.get(name) != "torch.float32":
+        if self.dtypes.get(name) != "torch.float32":
             raise NotNative("only float32 products are native")
         alpha, beta = (_number(keywords.get(key), 1) for key in ("alpha", "beta"))
         bias = f"View bias = {operands[0][0]}; " if _MATMULS[called(call)] else ""
@@ -179,7 +201,7 @@ class Translator:
         views = {
             key: self._view(node) for key, node in given.items() if not isinstance(node, (ast.Constant, ast.UnaryOp))
         }
-        if any(self._dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(
+        if any(self.dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(
             _number(given.get("dropout_p"), 0)
         ):
             raise NotNative("only float32 attention is native")
@@ -204,14 +226,19 @@ class Translator:
         mask, causal = "&attn_mask" if "attn_mask" in views else "nullptr", _number(given.get("is_causal"), 0)
         pointers = [f"&{results[i]}" if i in results else "nullptr" for i in range(3)]
         rest = ["out", "logsumexp", "grad_out", *pointers] if backward else [results[0], pointers[1]]
-        statement.lines += [  # type: ignore[operator]
-            "{",
-            *(f"  View {key} = {text};" for key, (text, _) in views.items()),
-            f"  Attention problem{{query, key, value, {mask}, {causal} != 0, {scale}}};",
-            f"  call.attention{'_backward' * backward}(problem, {', '.join(rest)});",
-            "}",
+        block = [
+            *(f"View {key} = {text};" for key, (text, _) in views.items()),
+            f"Attention problem{{query, key, value, {mask}, {causal} != 0, {scale}}};",
+            f"call.attention{'_backward' * backward}(problem, {', '.join(rest)});",
         ]
+        statement.lines.append(f"{{ {' '.join(block)} }}")  # type: ignore[union-attr]
         self._absorbed |= absorbed
+
+
+def dtype_code(dtype: str) -> int:
+    if (name := dtype.removeprefix("torch.")) not in _DTYPES:
+        raise NotNative(f"it has a tensor of {dtype or 'an unknown dtype'}")
+    return _DTYPES.index(name)
 
 
 def item_size(dtype: str) -> int:

@@ -1,33 +1,47 @@
-"""Inductor: its settings, its passes, its code generator and its C++ builder."""
+"""Inductor: its settings, its passes, its code generator and its C++ flags."""
 
 from __future__ import annotations
 
+import shlex
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch._functorch.config
 import torch._inductor.config
 import torch.fx
-import torch.utils.checkpoint
 from torch._guards import TracingContext
+from torch.utils._sympy import functions
+
+from .fx import leaving_cuda_alone
+
+GRAIN = 32768  # kGrain in runtime/native/driver.h
+
+# Of sympy's functions on sizes, those that C++ computes as Python does, unless they overflow or divide by zero.
+DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.IntTrueDiv, functions.FloatTrueDiv)
+CONVERSIONS = (functions.ToFloat, functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt)
+EXTREMES = (functions.Max, functions.Min)
 
 
-def inductor_settings() -> Any:
+def inductor_settings(on_gpu: bool, symbolic: bool) -> Any:
     return torch._inductor.config.patch(
         {
             "fallback_random": True,  # eager's random stream, which a double backward can replay
-            "joint_graph_constant_folding": False,  # it would make NaN * 0 into 0
+            "pattern_matcher": False,  # its patterns, those for attention above all, also match what differs from them
             "fx_graph_cache": False,
             "compile_threads": 1,
             "size_asserts": True,  # they give the driver the layout of an ATen operator's results
-            "alignment_asserts": False,
+            "alignment_asserts": on_gpu,  # only Triton kernels need aligned memory
             "cpp_wrapper": False,
             "freezing": False,
             "triton.cudagraphs": False,
             "cpp.vec_isa_ok": True,  # spares a test build per instruction set; the real build is the test
+            "cpp.dynamic_threads": False,
+            "cpp.threads": torch.get_num_threads(),
+            # Where sizes can change, a kernel decides on each call whether to start threads.
+            **({} if symbolic else {"cpp.min_chunk_size": GRAIN // torch.get_num_threads() + 1}),
         }
     )
 
@@ -38,44 +52,65 @@ def inductor_decompositions() -> dict[Any, Any]:
     return select_decomp_table()
 
 
-def run_joint_passes(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    from torch._inductor.compile_fx import _recursive_joint_graph_passes
-    from torch._inductor.virtualized import V
+def remove_no_ops(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Drop the copies, casts and views that change nothing."""
+    from torch._inductor.fx_passes.post_grad import remove_assert_ops, remove_noop_ops
 
-    with V.set_fake_mode(TracingContext.get().fake_mode):
-        return _recursive_joint_graph_passes(module)
+    remove_noop_ops(module.graph)
+    remove_assert_ops(module.graph)
+    module.recompile()
+    return module
 
 
-def generate(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, dict[str, torch.Tensor]]:
-    """Inductor's wrapper module as source, and its constants. C++ kernels are written but not compiled."""
+class Generated(NamedTuple):
+    source: str  # Inductor's wrapper module
+    constants: dict[str, torch.Tensor]
+    dtypes: dict[str, str]  # of the wrapper's buffers
+
+
+def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], with_cpp: bool) -> Generated:
+    """Without ``with_cpp``, C++ kernels are written but not compiled."""
+    from torch._inductor import ir
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import BoxedBool
     from torch._inductor.virtualized import V
 
-    thread, compile_kernel = threading.get_ident(), AsyncCompile.cpp_pybinding
+    thread, compile_kernel, dtypes = threading.get_ident(), AsyncCompile.cpp_pybinding, {}
 
     def skip_kernel(*args: Any, **kwargs: Any) -> Any:
-        return None if threading.get_ident() == thread else compile_kernel(*args, **kwargs)
+        return compile_kernel(*args, **kwargs) if with_cpp or threading.get_ident() != thread else None
+
+    def note_dtypes(_: str) -> None:
+        for name, buffer in V.graph.name_to_buffer.items() if threading.get_ident() == thread else ():
+            if isinstance(buffer.layout, ir.Layout):
+                dtypes[name] = str(buffer.layout.dtype)
 
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [i for i, n in enumerate(output.args[0]) if isinstance(n, torch.fx.Node)]
-    with mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel), torch.no_grad():
-        with V.set_fake_mode(TracingContext.get().fake_mode):
-            compiled: Any = compile_fx_inner(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
-    return compiled.source_code, dict(compiled.constants or {})
+    with (
+        mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel),
+        mock.patch.object(GraphLowering, "save_output_code", note_dtypes),
+        V.set_fake_mode(TracingContext.get().fake_mode),
+        leaving_cuda_alone(),
+        torch.no_grad(),
+    ):
+        compiled: Any = compile_fx_inner(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
+    return Generated(compiled.source_code, dict(compiled.constants or {}), dtypes)
 
 
-def compile_cpp(source: str, with_kernels: bool) -> Callable[[], str]:
-    """Prepare a build with Inductor's flags and cache. Calling the result gives the shared library's path."""
-    from torch._inductor.codecache import CppCodeCache, CppPythonBindingsCodeCache
+def cpp_command(source: str, links_torch: bool, precompiling: bool = False) -> tuple[list[str], str]:
+    """Inductor's command for compiling a file in the current folder, and the name of what it makes there."""
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-    class Unloaded(CppPythonBindingsCodeCache if with_kernels else CppCodeCache):  # type: ignore[misc]
-        cache: dict[str, Any] = {}
-        cpp_compile_command_flags = {"include_pytorch": not with_kernels, "shared": True}
+    options = CppTorchDeviceOptions(pick_vec_isa(), links_torch, "cpu", shared=True, precompiling=precompiling)
+    builder = CppBuilder("made", source, options)
+    return shlex.split(builder.get_command_line()), builder.get_target_file_path()
 
-        @classmethod
-        def _load_library(cls, path: str, key: str) -> str:
-            return path
 
-    return Unloaded.load_async(source, "cpu")
+def scratch_folder() -> Path:
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    return Path(cache_dir())

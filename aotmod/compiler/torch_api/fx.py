@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
 import torch.fx
 import torch.utils.checkpoint
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from . import resizing
 from .symbolic import Symbols
 
 Operator = torch._ops.OpOverload
 OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 assert_in_graph = torch.ops.aten._assert_async.msg
 make_fx = proxy_tensor.make_fx
+python_kernels = enable_python_dispatcher
+unrecorded = proxy_tensor.disable_proxy_modes_tracing
+never_drop = torch.fx.node.has_side_effect
+HigherOrderOperator = torch._ops.HigherOrderOperator
+DispatchMode = TorchDispatchMode
+FakeMode = FakeTensorMode
 
 
 def outputs_of(module: torch.fx.GraphModule) -> list[Any]:
@@ -63,6 +75,8 @@ def export_joint(function: Callable[..., Any], inputs: Sequence[Any], symbols: S
 
     settings = {"backward_pass_autocast": "off", "guess_tangent_strides_as_outputs": False}
     with symbols.compiling(), torch._functorch.config.patch(settings), contextlib.ExitStack() as stack:
+        stack.enter_context(leaving_cuda_alone())
+        stack.enter_context(resizing.kept_whole())
         joint = aot_export_joint_with_descriptors(stack, Root(), tuple(inputs), keep_inference_input_mutations=True)
     facts = joint._aot_state.fw_metadata
     if facts.num_mutated_inp_runtime_indices or facts.num_intermediate_bases or facts.tokens:
@@ -80,10 +94,9 @@ def partition(module: torch.fx.GraphModule, output_count: int, optimise: Callabl
 
 
 def set_phase(node: torch.fx.Node, backward: bool) -> None:
-    updates_input = node.target is torch.ops.aten.copy_.default
-    node.meta["partitioner_tag"] = (
-        "is_backward" if backward else "must_be_in_forward" if updates_input else "is_forward"
-    )
+    """An update or a check belongs to its phase alone, although the other could compute it too."""
+    once = node.target is torch.ops.aten.copy_.default or has_no_result(node.target)
+    node.meta["partitioner_tag"] = ("must_be_in_" if once else "is_") + ("backward" if backward else "forward")
 
 
 def in_backward(node: torch.fx.Node) -> bool:
@@ -96,7 +109,50 @@ def is_view(target: Any) -> bool:
 
 def has_no_result(target: Any) -> bool:
     """True of checks, such as ``_assert_async``, which must stay although nothing uses them."""
-    return isinstance(target, Operator) and not target._schema.returns
+    return isinstance(target, Operator) and (not target._schema.returns or target.name() == "aotmod::effect")
+
+
+def would_be_dropped(target: Any) -> bool:
+    """True of an operator that returns nothing and updates nothing, unless FX knows it as an assertion."""
+    is_bare = isinstance(target, Operator) and not target._schema.returns and not target._schema.is_mutable
+    return is_bare and target not in torch.fx.node._side_effectful_functions
+
+
+def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, defaults included."""
+    parameters = op._schema.arguments
+    return {p.name: p.default_value for p in parameters} | {p.name: arg for p, arg in zip(parameters, args)} | kwargs
+
+
+def gives_tensors(op: Any) -> bool:
+    return bool(op._schema.returns) and all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+def updated_arguments(op: Any) -> list[str]:
+    return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+
+
+def dense_kernel(op: Any) -> Callable[..., Any]:
+    """What a higher-order operator does on real tensors."""
+    return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+
+
+@contextlib.contextmanager
+def leaving_cuda_alone() -> Iterator[None]:
+    """torch's compilers save and restore the GPU's random state, and so would start CUDA for a graph on the CPU."""
+    thread, get, put = threading.get_ident(), torch.cuda.get_rng_state, torch.cuda.set_rng_state
+
+    def get_state(*args: Any, **kwargs: Any) -> Any:
+        idle = threading.get_ident() == thread and not torch.cuda.is_initialized()
+        with _disable_current_modes():
+            return torch.empty(0, device="cpu") if idle else get(*args, **kwargs)
+
+    def set_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if state.numel():
+            put(state, *args, **kwargs)
+
+    with mock.patch.multiple(torch.cuda, get_rng_state=get_state, set_rng_state=set_state):
+        yield
 
 
 def operator_name(target: Any) -> str:

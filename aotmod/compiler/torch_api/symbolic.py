@@ -65,11 +65,11 @@ class Symbols:
             found += [f"{name} {relation} {bound}" for relation, bound in bounds if bound.is_Integer]
         for guard in self._env.guards:
             expr = self.simplest(guard.expr)
-            if not self._follows_from_bounds(expr):
+            if not self.follows_from_bounds(expr):
                 found.append(str(to_python(expr, names)))
         return list(dict.fromkeys(found))
 
-    def _follows_from_bounds(self, expr: Any) -> bool:
+    def follows_from_bounds(self, expr: Any) -> bool:
         try:
             return bool(bound_sympy(expr, self._env.var_to_range).lower)
         except Exception:  # no rule for this function

@@ -53,6 +53,10 @@ class Builtins:
             for name in ("__hash__", "__repr__", "__format__"):
                 as_plain = functools.partial(_as_plain, plain, name)
                 self._patch(cls, name, self._when_watching(getattr(cls, name), as_plain))
+        rounded = lambda value, digits=None: round(int(value), digits) if (digits or 0) < 0 else value
+        self._patch(
+            torch.SymInt, "__round__", self._when_watching(torch.SymInt.__round__, rounded)
+        )  # torch's ignores digits
         for cls in fakes_api.TRACED_TENSORS:
             self._patch(
                 cls, "__getattr__", self._when_watching(object.__getattribute__, self.observer.tensors.attribute)

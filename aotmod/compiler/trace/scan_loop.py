@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -89,7 +89,7 @@ class Loop:
             is_light = pointwise or fx.is_view(target) or node[0].startswith("aten.sym_")
             return is_light and not is_random(target)
 
-        needed, saved = set(graphs.references(["list", *self.graph.outputs[self.count :]])), []
+        needed, saved = set(graphs.references(["list", *self.graph.outputs[self.count :], *self._checks(True)])), []
         for index, node in reversed(self.nodes.items()):
             if index in needed and ("backward" in node[3] or is_cheap(node)):
                 needed.update(graphs.operands(node))
@@ -99,28 +99,30 @@ class Loop:
 
     def _stemming_from(self, outputs: Iterable[int]) -> set[int]:
         """The values that depend on the gradients of some of the step's outputs."""
-        found = {self.first_gradient + self.differentiable.index(output) for output in outputs}
-        for index, node in self.nodes.items():
-            found.update([index] * (not found.isdisjoint(graphs.operands(node))))
-        return found
+        return graphs.stemming_from(self.graph, (self.first_gradient + self.differentiable.index(i) for i in outputs))
 
-    def _compute(self, given: dict[int, Any], wanted: Sequence[Any], dead: Iterable[int] = ()) -> list[Any]:
-        values: Any = {**dict(enumerate(self.known)), **given}
-        needed = set(graphs.references(["list", *wanted]))
-        for index, node in reversed(self.nodes.items()):
-            needed.update(graphs.operands(node) if index in needed and index not in values else ())
-        for index in sorted(needed - values.keys()):
-            name, args, kwargs, _ = self.nodes[index]
-            is_view = name in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
-            value = portable.call_node(["aten.reshape.default" if is_view else name, args, kwargs, []], values)
+    def _checks(self, backward: bool) -> list[Any]:
+        """The operators of one phase that must run although nothing uses them."""
+        nodes = ((index, node) for index, node in self.nodes.items() if ("backward" in node[3]) == backward)
+        return [["ref", index] for index, node in nodes if fx.has_no_result(graphs.resolve(node[0]))]
+
+    def _compute(
+        self, given: dict[int, Any], wanted: Sequence[Any], backward: bool, dead: Container[int] = ()
+    ) -> list[Any]:
+        def run(index: int, node: graphs.Node, values: graphs.Values) -> Any:
+            is_view = node[0] in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
+            value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], []], values)
             if index in dead and isinstance(value, torch.Tensor):  # not zero times a slope, which may be infinite
-                value = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-            values[index] = value
+                return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+            return value
+
+        needed = graphs.references(["list", *wanted, *self._checks(backward)])
+        values = graphs.compute(self.graph, {**dict(enumerate(self.known)), **given}, needed, run)
         return [graphs.argument(output, values) for output in wanted]
 
     def _forward_body(self, *inputs: torch.Tensor) -> Tensors:
         wanted = [*self.graph.outputs[: self.count], *(["ref", index] for index in self.saved)]
-        return list(map(fresh, self._compute(dict(enumerate(inputs, self.first_input)), wanted)))
+        return list(map(fresh, self._compute(dict(enumerate(inputs, self.first_input)), wanted, backward=False)))
 
     def _roles(self, used: set[int]) -> _Roles:
         """``used`` are the outputs that have gradients. A carry gets one too if they depend on it."""
@@ -150,7 +152,7 @@ class Loop:
                 incoming[i] if i in incoming else torch.zeros(shape, dtype=outputs[i].dtype, device=outputs[i].device)
             )
         dead = self._stemming_from(self.differentiable) - self._stemming_from(incoming.keys() & self.differentiable)
-        found = self._compute(given, self.graph.outputs[self.count :], dead)
+        found = self._compute(given, self.graph.outputs[self.count :], True, dead)
         carried = [torch.zeros_like(incoming[i]) if found[i] is None else fresh(found[i]) for i in roles.carries]
         return carried + [(sums[i] + found[i]).contiguous() for i in roles.shared] + [fresh(found[i]) for i in roles.xs]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...plan.model import Size, TensorRead
+from ...plan.model import Computation, Size, TensorRead
 from .. import torch_api
 from ..run.layout import span
 from .describe import describe
@@ -36,11 +36,21 @@ def current_state() -> dict[str, Any]:
     }
 
 
+CURRENT_GPU = "current GPU"  # a further entry in the state of some plans
+
+
+def device_state(computation: Computation) -> dict[str, int]:
+    """A graph has an index in place of each plain "cuda". Asking for it starts CUDA, so other graphs do not."""
+    uses_gpu = any(device.startswith("cuda") for device in computation.accelerators())
+    return {CURRENT_GPU: torch.cuda.current_device()} if uses_gpu else {}
+
+
 class Learner:
     """Fills in the names ``state_unchanged``, ``tensors_match`` and ``pin<n>`` of one generated call."""
 
     def __init__(self, namespace: dict[str, Any], state: dict[str, Any], tensors: Sequence[TensorRead]) -> None:
-        self._namespace, self._state, self._tensors = namespace, state, tensors
+        self._namespace, self._tensors = namespace, tensors
+        self._state = {name: value for name, value in state.items() if name != CURRENT_GPU}
         self._accepted: deque[Any] = deque(maxlen=8)
         namespace.update(state_unchanged=_never, tensors_match=_never)
         namespace.update(admit_state=self._admit_state, admit_tensors=self._admit_tensors, admit_pin=self._admit_pin)
@@ -103,18 +113,14 @@ def _fits(tensor: Any, read: TensorRead) -> bool:
 def overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Whether a tensor that is updated in place may share memory with another input."""
     tensors = (*written, *others)
-    storages = [torch_api.storage_id(tensor) for tensor in tensors]
-    if len(set(storages)) == len(storages):
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    # A storage that cannot be resized borrows its memory, as from NumPy, and so may share it with any other.
+    if len(set(map(id, storages))) == len(storages) and all(map(torch.UntypedStorage.resizable, storages)):
         return False
-    return any(
-        storages[i] == storages[j] and _spans_meet(tensors[i], tensors[j])
-        for i in range(len(written))
-        for j in range(i + 1, len(tensors))
-    )
+    extents = list(map(_extent, tensors))
+    return any(a[0] < b[1] and b[0] < a[1] for i, a in enumerate(extents[: len(written)]) for b in extents[i + 1 :])
 
 
-def _spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(t: torch.Tensor) -> int:
-        return t.data_ptr() + t.element_size() * span(t.shape, t.stride())
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    length = tensor.element_size() * span(tensor.shape, tensor.stride())
+    return (tensor.data_ptr(), tensor.data_ptr() + length) if length else (0, 0)

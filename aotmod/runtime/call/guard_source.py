@@ -16,6 +16,7 @@ from ...plan.constants import MISSING, decode
 from ...plan.model import Plan
 from .. import torch_api
 from ..source import as_tuple, identifier
+from .checks import CURRENT_GPU
 
 # The built-in types that a `kind` guard can name.
 KINDS: dict[str, type] = {
@@ -123,6 +124,9 @@ class GuardWriter:
                 yield f"if {' or '.join(loose)}: return MISS"
         if plan.conditions:
             yield f"if not ({' and '.join(f'({condition})' for condition in plan.conditions)}): return MISS"
+        if CURRENT_GPU in plan.state:
+            gpu = f"torch.cuda.is_available() and torch.cuda.current_device() == {plan.state[CURRENT_GPU]:d}"
+            yield f"if not ({gpu}): return MISS"
         if plan.mutated or plan.copied:
             written = [self.names[index] for index in (*plan.mutated, *plan.copied)]
             others = as_tuple(name for name in names if name not in written)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from ...plan.constants import differs
 from ...plan.errors import Fallback
 from ...plan.model import Plan
 from .. import torch_api
+from ..run import randomness, reference, sealed
 from ..run.executable import Executable, accepts
 from ..source import SIZE_NAMES, as_tuple, identifier, run_source
 from . import effect_source, held
@@ -126,15 +128,34 @@ class Variant:
             if plan.state["grad mode"] and not computation.differentiable:
                 kernels = _within(torch.no_grad, kernels)
         profiled = _within(lambda: torch.profiler.record_function(f"aotmod::{self.name}"), kernels)
-        self._namespace.update(kernels=kernels, profiled_kernels=profiled)
+        self._namespace.update(kernels=kernels, profiled_kernels=profiled, after_error=self._after_error)
         outputs = as_tuple(f"out{index}" for index in range(computation.output_count))
+        if computation.random:
+            devices = list(map(torch.device, computation.accelerators()))
+            self._namespace["random_state"] = functools.partial(randomness.torch_states, devices)
+            yield "before = random_state()"
         yield "try:"
         yield f"    {outputs} = (profiled_kernels if {torch_api.PROFILING} else kernels)([{', '.join(self._inputs)}])"
         yield "except (RuntimeError, IndexError, AssertionError) as error:"
-        yield "    return eagerly(error, fn, self, args, kwargs)"
+        yield f"    return after_error(error, {'before' if computation.random else '{}'}, fn, self, args, kwargs)"
         if plan.mutated:
             yield f"bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"
         yield from self._effects
+
+    def _after_error(self, error: Exception, before: randomness.States, *call: Any) -> Any:
+        """Go back to the random state from before the kernels, and come to eager's error by eager's route."""
+        assert self.executable
+        if sealed.came_from_effect(error):
+            raise error
+        computation, after = self.executable.build.computation, randomness.torch_states(before) if before else {}
+        randomness.restore(before)
+        if not (self.plan.mutated or any(map(sealed.has_effects, (computation.graph, *computation.steps.values())))):
+            return self._namespace["eagerly"](error, *call)
+        # An eager call would repeat what the kernels have already done.
+        if (inputs := self.probe(*call)) is not MISS:
+            reference.raise_own_error(computation, inputs)
+        randomness.restore(after)
+        raise error
 
 
 def _attempt(lines: list[str], miss: str) -> list[str]:

@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <stdexcept>
 
 namespace aotmod {
 
@@ -12,7 +13,7 @@ struct View {
   char* data;
   int64_t itemsize;
   int rank;
-  int owner;  // a place in the call's table of tensors, or -1 for scratch memory
+  int owner;  // a place in the call's table of storages, or -1 for scratch memory
   int64_t size[kMaxRank];
   int64_t stride[kMaxRank];
 
@@ -32,17 +33,36 @@ inline View reinterpret(const View& base, Sizes size, Sizes stride, int64_t offs
   return view(base.data + offset * base.itemsize, base.itemsize, base.owner, size, stride);
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse(const char* why) { throw std::runtime_error(why); }
+
+// Python's arithmetic, or an error where 64 bits cannot give its answer.
+inline int64_t add(int64_t a, int64_t b) {
+  if (__builtin_add_overflow(a, b, &a)) refuse("a size does not fit in 64 bits");
+  return a;
+}
+
+inline int64_t multiply(int64_t a, int64_t b) {
+  if (__builtin_mul_overflow(a, b, &a)) refuse("a size does not fit in 64 bits");
+  return a;
+}
+
+inline int64_t floor_div(int64_t a, int64_t b) {
+  if (b == 0) refuse("a size is divided by zero");
+  return b == -1 ? multiply(a, b) : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+inline int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+
+// How much memory a view stretches over.
 inline int64_t bytes(const View& v) {
   int64_t span = 1;
   for (int dim = 0; dim < v.rank; dim++) {
     if (v.size[dim] == 0) return 0;
-    span += (v.size[dim] - 1) * v.stride[dim];
+    if (v.size[dim] < 0 || v.stride[dim] < 0) refuse("a size or a stride is negative");
+    span = add(span, multiply(v.size[dim] - 1, v.stride[dim]));
   }
-  return span * v.itemsize;
+  return multiply(span, v.itemsize);
 }
-
-inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-inline int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
 
 struct Attention {
   const View &query, &key, &value;
@@ -51,11 +71,16 @@ struct Attention {
   double scale;
 };
 
-// One call of a driver. The support extension implements it.
+// One call of a driver. The support extension implements it. A driver takes all its inputs first and gives its
+// outputs last, and in between it may not hold Python's lock.
 struct Call {
   virtual int64_t integer(int index) = 0;
-  virtual View input(int index) = 0;
+  // A checked tensor, whose memory stays alive until it is dropped. With `take`, the caller's list lets go of it.
+  virtual View input(int index, int dtype, bool take) = 0;
+  virtual void check_layout(const View& input, Sizes size, Sizes stride) = 0;
   virtual void drop(int index) = 0;  // lets go of an input after its last use
+  virtual void expect(double operations) = 0;  // lets other Python threads run, once the call is a long one
+  virtual int threads() = 0;  // as many as torch would use now
   virtual View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) = 0;
   virtual View scratch(Sizes size, Sizes stride, int64_t itemsize) = 0;
   virtual void release(const View& scratch) = 0;

@@ -1,9 +1,9 @@
-// Float32 attention, forward and backward, for a block of query rows at a time.
+// Float32 attention, forward and backward, for a block of queries and a block of keys at a time.
 #include <cmath>
 
 namespace aotmod {
 
-constexpr int64_t kQueryBlock = 64;
+constexpr int64_t kQueryBlock = 64, kKeyBlock = 1024;
 
 // 2^n * e^r with |r| <= ln(2) / 2, by Taylor's series. For x <= 0 or nearly so. NaN stays NaN.
 inline Floats exponential(Floats x) {
@@ -70,40 +70,71 @@ struct Head {
   Matrix of(const View& v) const { return last_two(v, offset(v)); }
   float& per_row(const View& v, int64_t i) const { return v.floats()[offset(v) + i * v.stride[2]]; }
   int64_t visible(int64_t i) const { return problem.causal ? std::min(i + 1, problem.key.size[2]) : problem.key.size[2]; }
+};
 
-  Matrix scores(Scores& memory, int64_t first, int64_t rows) const {
-    Matrix result = memory.matrix(rows, visible(first + rows - 1));
-    if (const View* mask = problem.mask) {
-      assign(result, last_two(*mask, mask->rank == 4 ? offset(*mask) : 0, 0, 0).row_range(first, rows), 1);
+// Some queries of a head against some of the keys that they see.
+struct Tile {
+  const Head& head;
+  int64_t first, rows, first_key, columns;
+
+  Tile(const Head& head, int64_t first, int64_t first_key)
+      : head(head), first(first), rows(std::min(kQueryBlock, head.problem.query.size[2] - first)), first_key(first_key),
+        columns(std::min(kKeyBlock, head.visible(first + rows - 1) - first_key)) {}
+
+  bool is_last() const { return first_key + columns == head.visible(first + rows - 1); }
+  Matrix by_query(const View& v) const { return head.of(v).row_range(first, rows); }
+  Matrix by_key(const View& v) const { return head.of(v).row_range(first_key, columns); }
+  int64_t visible(int64_t i) const { return std::min(columns, head.visible(first + i) - first_key); }
+
+  Matrix scores(Scores& memory) const {
+    const Attention& p = head.problem;
+    Matrix result = memory.matrix(rows, columns);
+    if (p.mask) {
+      Matrix mask = last_two(*p.mask, p.mask->rank == 4 ? head.offset(*p.mask) : 0, 0, 0).row_range(first, rows);
+      mask.data += first_key * mask.column_step;
+      assign(result, mask, 1);
     }
-    Matrix keys = of(problem.key).row_range(0, result.columns).transposed();
-    product(result, of(problem.query).row_range(first, rows), keys, problem.scale, problem.mask);
+    product(result, by_query(p.query), by_key(p.key).transposed(), p.scale, p.mask);
     return result;
   }
 };
 
-inline int64_t attention_work(const Attention& p) {
-  return p.query.size[0] * p.query.size[1] * p.query.size[2] * p.query.size[3] * p.key.size[2];
+inline double attention_work(const Attention& p) {
+  return double(p.query.size[0]) * p.query.size[1] * p.query.size[2] * p.query.size[3] * p.key.size[2];
+}
+
+// Each row keeps its largest score so far, and the sum of its weights relative to that score.
+inline void attend(const Head& head, int64_t first, Scores& memory, const View& out, const View* logsumexp) {
+  float peaks[kQueryBlock], sums[kQueryBlock];
+  for (int64_t first_key = 0;; first_key += kKeyBlock) {
+    Tile tile(head, first, first_key);
+    Matrix weights = tile.scores(memory), mixed = tile.by_query(out);
+    bool last = tile.is_last();
+    for (int64_t i = 0; i < tile.rows; i++) {
+      float peak = std::max(first_key ? peaks[i] : -INFINITY, largest(weights.row(i), tile.visible(i)));
+      float shift = peak == -INFINITY ? 0 : peak;  // a row that is masked out whole gives zeros, as in ATen
+      float sum = exponentiate(weights.row(i), tile.visible(i), tile.columns, shift), earlier = 0;
+      if (first_key) earlier = std::exp(peaks[i] - shift), sum += earlier * sums[i];
+      peaks[i] = peak, sums[i] = sum;
+      if (last) {
+        if (sum == 0) sum = 1;
+        assign(weights.row_range(i, 1), weights.row_range(i, 1), 1 / sum);
+        earlier /= sum;
+        if (logsumexp) head.per_row(*logsumexp, first + i) = shift + std::log(sum);
+      }
+      if (first_key) assign(mixed.row_range(i, 1), mixed.row_range(i, 1), earlier);
+    }
+    product(mixed, weights, tile.by_key(head.problem.value), 1, first_key > 0);
+    if (last) return;
+  }
 }
 
 inline void attention(const Attention& p, const View& out, const View* logsumexp) {
-  int64_t heads = p.query.size[1], length = p.query.size[2];
+  int64_t heads = p.query.size[1];
   for_each(p.query.size[0] * heads, attention_work(p) > (1 << 14), [&](int64_t index) {
     Head head{p, index / heads, index % heads};
     Scores memory;
-    for (int64_t first = 0; first < length; first += kQueryBlock) {
-      Matrix weights = head.scores(memory, first, std::min(kQueryBlock, length - first));
-      for (int64_t i = 0; i < weights.rows; i++) {
-        int64_t n = head.visible(first + i);
-        float shift = largest(weights.row(i), n);
-        if (shift == -INFINITY) shift = 0;  // a row that is masked out whole gives zeros, as in ATen
-        float sum = exponentiate(weights.row(i), n, weights.columns, shift);
-        if (sum == 0) sum = 1;
-        assign(weights.row_range(i, 1), weights.row_range(i, 1), 1 / sum);
-        if (logsumexp) head.per_row(*logsumexp, first + i) = shift + std::log(sum);
-      }
-      product(head.of(out).row_range(first, weights.rows), weights, head.of(p.value).row_range(0, weights.columns), 1, false);
-    }
+    for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) attend(head, first, memory, out, logsumexp);
   });
 }
 
@@ -119,31 +150,35 @@ inline float dot(const Matrix& a, const Matrix& b, int64_t i) {
 
 inline void attention_backward(const Attention& p, const View& out, const View& logsumexp, const View& grad_out,
                                const View* grad_query, const View* grad_key, const View* grad_value) {
-  int64_t groups = p.key.size[1], group = p.query.size[1] / groups, length = p.query.size[2];
   for (const View* sum : {grad_key, grad_value}) {
-    if (sum) std::memset(sum->data, 0, bytes(*sum));
+    if (sum && bytes(*sum)) std::memset(sum->data, 0, bytes(*sum));
   }
+  auto add_gradients = [&](const Tile& tile, Scores& weight_memory, Scores& slope_memory) {
+    Matrix weights = tile.scores(weight_memory), slopes = slope_memory.matrix(tile.rows, tile.columns);
+    product(slopes, tile.by_query(grad_out), tile.by_key(p.value).transposed(), 1, false);
+    for (int64_t i = 0; i < tile.rows; i++) {
+      exponentiate(weights.row(i), tile.visible(i), tile.columns, tile.head.per_row(logsumexp, tile.first + i));
+      float mean = dot(tile.by_query(grad_out), tile.by_query(out), i);
+      for (int64_t j = 0, n = tile.columns; j < n; j += W) {
+        store(slopes.row(i) + j, load(weights.row(i) + j, n - j) * (load(slopes.row(i) + j, n - j) - mean), n - j);
+      }
+    }
+    if (grad_value) product(tile.by_key(*grad_value), weights.transposed(), tile.by_query(grad_out), 1, true);
+    if (grad_query) product(tile.by_query(*grad_query), slopes, tile.by_key(p.key), p.scale, tile.first_key > 0);
+    if (grad_key) product(tile.by_key(*grad_key), slopes.transposed(), tile.by_query(p.query), p.scale, true);
+  };
   // One thread takes all the query heads that share a key head, since they add to the same gradients.
+  int64_t groups = p.key.size[1];
   for_each(p.query.size[0] * groups, attention_work(p) > (1 << 14), [&](int64_t index) {
     Scores weight_memory, slope_memory;
-    for (int64_t member = 0; member < group; member++) {
+    for (int64_t member = 0, group = p.query.size[1] / groups; member < group; member++) {
       Head head{p, index / groups, index % groups * group + member};
-      for (int64_t first = 0; first < length; first += kQueryBlock) {
-        Matrix weights = head.scores(weight_memory, first, std::min(kQueryBlock, length - first));
-        Matrix slopes = slope_memory.matrix(weights.rows, weights.columns);
-        auto block = [&](const View& v) { return head.of(v).row_range(first, weights.rows); };
-        auto seen = [&](const View& v) { return head.of(v).row_range(0, weights.columns); };
-        product(slopes, block(grad_out), seen(p.value).transposed(), 1, false);
-        for (int64_t i = 0; i < weights.rows; i++) {
-          exponentiate(weights.row(i), head.visible(first + i), weights.columns, head.per_row(logsumexp, first + i));
-          float mean = dot(block(grad_out), block(out), i);
-          for (int64_t j = 0, n = weights.columns; j < n; j += W) {
-            store(slopes.row(i) + j, load(weights.row(i) + j, n - j) * (load(slopes.row(i) + j, n - j) - mean), n - j);
-          }
+      for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) {
+        for (int64_t first_key = 0;; first_key += kKeyBlock) {
+          Tile tile(head, first, first_key);
+          add_gradients(tile, weight_memory, slope_memory);
+          if (tile.is_last()) break;
         }
-        if (grad_value) product(seen(*grad_value), weights.transposed(), block(grad_out), 1, true);
-        if (grad_query) product(block(*grad_query), slopes, seen(p.key), p.scale, false);
-        if (grad_key) product(seen(*grad_key), slopes.transposed(), block(p.query), p.scale, true);
       }
     }
   });

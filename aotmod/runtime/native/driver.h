@@ -2,18 +2,67 @@
 #include <torch/csrc/inductor/cpp_prefix.h>
 
 #include <exception>
-#include <utility>
+#include <memory>
+#include <new>
 
 #include "api.h"
 
-// Kernels run one at a time, under Python's lock.
-static std::exception_ptr failure;
+#if defined(__clang__) && defined(__linux__)
+// Clang's teams belong to LLVM's OpenMP runtime, but the standard function is answered by the one that torch has
+// loaded, which would give every thread the number 0.
+extern "C" int __kmpc_bound_thread_num(void*);
+#define omp_get_thread_num() __kmpc_bound_thread_num(nullptr)
+#define AOTMOD_SECOND_RUNTIME
+#endif
 
-static void keep_failure() {
-#pragma omp critical
-  failure = std::current_exception();
+namespace aotmod {
+
+constexpr double kGrain = 32768;  // ATen starts no threads for this many elements or fewer
+
+// The size of a team. A kernel has room for the partial results of as many threads as it was built for.
+inline int team(Call& call, double elements, int built_for) {
+  if (elements <= kGrain) return 1;
+#ifdef AOTMOD_SECOND_RUNTIME
+  kmp_set_blocktime(0);  // idle threads must not spin on the cores that torch's own need
+#endif
+  return std::min(built_for, call.threads());
 }
 
-static void raise_failure() {
-  if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
+// An exception that leaves an OpenMP block ends the process. This keeps the first, to be raised after the block.
+class Failure {
+  std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
+
+ public:
+  explicit operator bool() const { return failed_.load(std::memory_order_relaxed); }
+  void keep() {
+    if (!failed_.exchange(true)) error_ = std::current_exception();
+  }
+  void raise() {
+    if (*this) std::rethrow_exception(error_);
+  }
+  template <typename Array>
+  std::unique_ptr<Array> allocate(size_t count) {
+    try {
+      return std::make_unique<Array>(count);
+    } catch (...) {
+      keep();
+      return nullptr;
+    }
+  }
+};
+
+// A frame holds a driver's small buffers. Unless it is tiny it is on the heap, so that any thread's stack will do.
+template <typename Frame>
+inline void run_in(Call& call) {
+  if constexpr (sizeof(Frame) <= 2048) {
+    Frame frame;
+    frame.run(call);
+  } else {
+    std::unique_ptr<char[]> memory(new char[sizeof(Frame) + alignof(Frame)]);
+    char* aligned = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % alignof(Frame);
+    (new (aligned) Frame)->run(call);
+  }
 }
+
+}  // namespace aotmod

@@ -4,6 +4,7 @@
 // Pointers are borrowed, so nothing is kept alive. That is safe because steps are checked in order: an object is
 // only looked into once its parent has been seen to hold it still. An address that was freed and used again does no
 // harm either, since the steps below it are checked too, and values that have none (constants) are owned.
+// A class may lead back to its module, so it is watched through a weak reference instead.
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -22,6 +23,7 @@ class Held {
     PyObject* value;
     PyTypeObject* type;
     uint64_t version;  // of the parent, if that is a dict
+    PyWeakReference* weak;
   };
   struct Snapshot {
     std::vector<Seen> seen;
@@ -101,6 +103,7 @@ class Held {
       if (now && now == all[i].version) continue;
       if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
       if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
+      if (all[i].weak && all[i].weak->wr_object != all[i].value) return false;
       all[i].version = now;
     }
     return true;
@@ -115,9 +118,13 @@ class Held {
       PyObject* value = keys ? PyDict_Keys(parent) : take(step, parent, fn, self);
       if (!value) return nullptr;
       bool length = step.kind == kLen;
-      if (step.owned && !length && PyList_Append(snapshot->owned, value)) return nullptr;
+      bool owned = step.owned && !length, weakly = owned && PyType_Check(value);
+      PyObject* kept = weakly ? PyWeakref_NewRef(value, nullptr) : value;
+      if (!kept || (owned && PyList_Append(snapshot->owned, kept))) return nullptr;
+      if (weakly) Py_DECREF(kept);
       if (keys) Py_DECREF(value);
-      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), looks_into_dict(step.kind) ? version(parent) : 0});
+      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), looks_into_dict(step.kind) ? version(parent) : 0,
+                                weakly ? reinterpret_cast<PyWeakReference*>(kept) : nullptr});
     }
     return snapshot;
   }

@@ -1,7 +1,6 @@
 // Float32 matrix products. With few rows, calling BLAS costs more than the arithmetic, so those are done here.
 // Weights are read in place on every call: there is no packed copy to go stale.
 #pragma GCC optimize("fp-contract=fast")
-#include <omp.h>
 
 #include <algorithm>
 #include <cstring>
@@ -128,15 +127,10 @@ inline void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t 
 
 template <int R>
 void by_dots(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add, bool parallel) {
-  auto columns = [&](int64_t j) {
-    for (int64_t i = 0; i < c.rows; i += R) dot_tile<R>(c, a, b, i, j, alpha, add);
-  };
-  if (parallel) {
-#pragma omp parallel for
-    for (int64_t j = 0; j < c.columns; j += W / R) columns(j);
-  } else {
-    for (int64_t j = 0; j < c.columns; j += W / R) columns(j);
-  }
+  constexpr int C = W / R;
+  for_each((c.columns + C - 1) / C, parallel, [&](int64_t tile) {
+    for (int64_t i = 0; i < c.rows; i += R) dot_tile<R>(c, a, b, i, tile * C, alpha, add);
+  });
 }
 
 // Four rows of c, V vectors wide, as sums of scaled rows of b. Only the last vector may be partial.
@@ -194,7 +188,7 @@ inline void product(Matrix c, Matrix a, Matrix b, float alpha, bool add) {
   }
   if (!dots) return by_rows(c, a, b, alpha, add);
   if (a.columns > 1 && a.column_step != 1) a = packed(a, memory_a);
-  bool parallel = weights >= (1 << 16) && omp_get_max_threads() > 1 && !omp_in_parallel();
+  bool parallel = weights >= (1 << 16);
   (c.rows == 1 ? by_dots<1> : c.rows == 2 ? by_dots<2> : by_dots<4>)(c, a, b, alpha, add, parallel);
 }
 
@@ -208,21 +202,12 @@ inline Matrix last_two(const View& v, int64_t offset) {
   return last_two(v, offset, v.size[v.rank - 2], v.size[v.rank - 1]);
 }
 
-template <typename Body>
-inline void for_each(int64_t count, bool worth_threads, Body body) {
-  if (worth_threads && count > 1 && omp_get_max_threads() > 1) {
-#pragma omp parallel for
-    for (int64_t i = 0; i < count; i++) body(i);
-  } else {
-    for (int64_t i = 0; i < count; i++) body(i);
-  }
-}
-
-inline int64_t matmul_work(const View& out, const View& a) { return bytes(out) / 4 * a.size[a.rank - 1]; }
+inline double matmul_work(const View& out, const View& a) { return double(bytes(out) / 4) * a.size[a.rank - 1]; }
 
 inline void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) {
+  if (!bytes(out)) return;
   int64_t batches = out.rank == 3 ? out.size[0] : 1;
-  for_each(batches, matmul_work(out, a) > (1 << 17) && batches >= omp_get_max_threads(), [&](int64_t i) {
+  for_each(batches, matmul_work(out, a) > (1 << 17) && batches >= at::get_num_threads(), [&](int64_t i) {
     auto offset = [&](const View& v) { return v.rank == 3 && v.size[0] > 1 ? i * v.stride[0] : 0; };
     Matrix c = last_two(out, offset(out));
     bool add = bias && beta != 0;

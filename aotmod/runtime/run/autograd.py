@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ...plan.model import Build
+from ...plan.model import Build, Graph
 from .. import torch_api
 from ..source import evaluate, number_symbols
 from . import reference
-from .graphs import Kernels
-from .layout import copy_exactly, lay_out, memory_order
+from .graphs import Kernels, dtype_of, layout_of
+from .layout import conform, copy_exactly, lay_out, memory_order
 from .randomness import torch_states
 
 
@@ -23,8 +24,9 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
     gradient_specs = computation.graph.inputs[computation.input_count :]
     hints = number_symbols(forward_graph.hints)
     orders = [memory_order([evaluate(stride, hints) for stride in spec.stride]) for spec in gradient_specs]
-    devices = {torch.device(spec.device) for spec in computation.graph.inputs}
+    devices = list(map(torch.device, computation.accelerators()))
     no_gradients = (None,) * symbol_count
+    as_saved = _SavedLayouts(build.programs["backward"].graph, len(forward_graph.outputs) - output_count)
     returns_views = not build.programs["forward"].source
 
     # Where each input sits among the saved tensors, by its position in the call.
@@ -72,12 +74,11 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
                     return Compiled.backward(ctx, *gradients)
             if constant_outputs:
                 gradients = tuple(gradients[i] for i in computation.differentiable)
-            values = [*ctx.symbols, *ctx.saved_tensors]
             laid_out = [g if g is None else _as_traced(g, order) for g, order in zip(gradients, orders)]
             if torch.is_grad_enabled():
-                inputs = _inputs(ctx, values[symbol_count:])
+                inputs = _inputs(ctx, ctx.saved_tensors)
                 return no_gradients + reference.differentiable_backward(computation, inputs, laid_out, ctx.random_state)
-            del values[symbol_count + len(forward_graph.outputs) - output_count :]
+            values = as_saved(ctx.symbols, ctx.saved_tensors)
             if not torch_api.keeps_graph():
                 ctx.maybe_clear_saved_tensors()
                 ctx.spare = ctx.copies = None
@@ -86,7 +87,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
                 return no_gradients + tuple(run_backward(values))
             return no_gradients + reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
 
-    def _inputs(ctx: Any, saved: list[Any]) -> list[Any]:
+    def _inputs(ctx: Any, saved: Sequence[Any]) -> list[Any]:
         """The forward's inputs as they were then, joined to the autograd graph."""
         found = {position: saved[saved_at[position]] for position in positions if position in saved_at}
         if spare:
@@ -101,6 +102,27 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
 
     apply = torch_api.direct_apply(Compiled)
     return lambda inputs: apply(*inputs)
+
+
+class _SavedLayouts:
+    """Gives the backward's first inputs. A saved-tensor hook, or an assignment to ``.data``, may have changed one."""
+
+    def __init__(self, backward: Graph, count: int) -> None:
+        self._specs = backward.inputs[:count]
+        self._guards: dict[tuple[int, ...], Any] = {}  # by the values of the symbols
+
+    def __call__(self, symbols: tuple[int, ...], saved: Sequence[torch.Tensor]) -> list[Any]:
+        saved = saved[: len(self._specs)]
+        if saved and not ((guard := self._guards.get(symbols)) and guard(*saved)):
+            scope = number_symbols(symbols)
+            saved = [conform(t, *layout_of(spec, scope), dtype_of(spec)) for t, spec in zip(saved, self._specs)]
+            if len(self._guards) >= 1024:
+                self._guards.clear()
+            sizes, strides = [list(t.shape) for t in saved], [list(t.stride()) for t in saved]
+            self._guards[symbols] = torch_api.TensorGuards(
+                *saved, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+            ).check
+        return [*symbols, *saved]
 
 
 def _as_traced(gradient: torch.Tensor, order: list[int] | None) -> torch.Tensor:

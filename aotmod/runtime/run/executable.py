@@ -14,10 +14,10 @@ from ...plan.model import Build, Program
 from .. import torch_api
 from ..native import loader
 from ..source import SIZE_NAMES, evaluate, number_symbols, run_source
-from . import graphs, loop
+from . import gpu, graphs, loop, sealed
 from .autograd import differentiable
 from .graphs import Kernels
-from .layout import memory_of
+from .layout import as_promised
 
 EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
@@ -28,9 +28,7 @@ class Executable:
     def __init__(self, build: Build) -> None:
         self.build = build
         computation = build.computation
-        if loader.SUPPORT in build.binaries:
-            loader.load_support(build.binaries[loader.SUPPORT])
-        self.kernels = {name: _load(program, build, name) for name, program in build.programs.items()}
+        self.kernels = load_programs(build)
         for name in build.programs.keys() - {"forward", "backward"}:
             loop.register_step(name, self.kernels[name], build.programs[name])
         # Any other code is made of ATen calls, which autograd and autocast would see.
@@ -52,7 +50,15 @@ def wrapper_namespace() -> dict[str, Any]:
         "inf": math.inf,
         "nan": math.nan,
         "extern_kernels": extern_kernels,
+        "as_promised": as_promised,
+        "sealed": sealed,
     }
+
+
+def load_programs(build: Build) -> dict[str, Kernels]:
+    if loader.SUPPORT in build.binaries:
+        loader.load_support(build.binaries[loader.SUPPORT])
+    return {name: _load(program, build, name) for name, program in build.programs.items()}
 
 
 def _load(program: Program, build: Build, title: str) -> Kernels:
@@ -67,27 +73,9 @@ def _load(program: Program, build: Build, title: str) -> Kernels:
         return run_source(program.source, title, namespace)["call"]
     module = torch_api.load_inductor_module(program.source)
     vars(module).update(constants)
-    if all(spec.device == "cpu" for spec in program.graph.inputs):
-        return module.call
-    return functools.partial(_call_aligned, module.call)
+    return gpu.checked(module.call, program.graph)
 
 
 def _call_custom(function: Any, inputs: list[Any]) -> Sequence[Any]:
     outputs = function(*inputs)
     return (outputs,) if isinstance(outputs, torch.Tensor) else outputs
-
-
-def _call_aligned(call: Kernels, inputs: list[Any]) -> Sequence[Any]:
-    """Triton kernels assume that every input starts on a 16-byte boundary."""
-    moved = []
-    for index, tensor in enumerate(inputs):
-        if isinstance(tensor, torch.Tensor) and tensor.data_ptr() % 16 and tensor.numel():
-            memory = memory_of(tensor.data)
-            moved.append((memory, memory.clone()))
-            inputs[index] = moved[-1][1].as_strided(tensor.shape, tensor.stride())
-    before = [copy.clone() for _, copy in moved]
-    outputs = call(inputs)
-    for (memory, copy), old in zip(moved, before):
-        if not torch.equal(copy, old):
-            memory.copy_(copy)
-    return outputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from ...plan.constants import decode
 from ...plan.model import Graph, TensorSpec
 from .. import torch_api
 from ..source import as_tuple, evaluate, identifier, number_symbols, run_source
-from .layout import lay_out, span
+from .layout import copy_exactly, lay_out, span
 
 Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
+Node = list[Any]  # see Graph
+Values = dict[int, Any]  # by number
 
 PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
 
@@ -37,12 +39,22 @@ def resolve(name: str) -> Any:
         return operator.attrgetter(name)(torch.ops)
 
 
+def is_users(name: str) -> bool:
+    """Whether an operator is not torch's own, so that running it may do anything."""
+    return "." in name and name.partition(".")[0] not in ("aten", "prims", "prim")
+
+
 def dtype_of(spec: TensorSpec) -> torch.dtype:
     return getattr(torch, spec.dtype.removeprefix("torch."))
 
 
+def layout_of(spec: TensorSpec, symbols: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The sizes and the strides."""
+    return [evaluate(n, symbols) for n in spec.size], [evaluate(n, symbols) for n in spec.stride]
+
+
 def zeros(spec: TensorSpec, symbols: dict[str, int]) -> torch.Tensor:
-    size, stride = ([evaluate(n, symbols) for n in numbers] for numbers in (spec.size, spec.stride))
+    size, stride = layout_of(spec, symbols)
     return torch.zeros(span(size, stride), dtype=dtype_of(spec), device=spec.device).as_strided(size, stride)
 
 
@@ -59,14 +71,21 @@ def decode_tensor(dtype: str, device: str, size: list[int], stride: list[int], d
         return tensor.copy_(torch.frombuffer(raw, dtype=tensor.dtype).view(size)) if raw else tensor
 
 
+def _update_copies(op: Any, **kwargs: Any) -> Any:
+    """The offsets that it is given were traced on tensors that start where their storages do."""
+    kwargs["_all_bases"] = [copy_exactly(base) if base.storage_offset() else base for base in kwargs["_all_bases"]]
+    return torch_api.functional_form()(op, **kwargs)
+
+
 _OWN_OPERATORS = {
+    "higher_order.auto_functionalized_v2": _update_copies,
     "constant": decode_tensor,
     "size": lambda expression, symbols: evaluate(expression, number_symbols(symbols)),
     "lay_out": lay_out,
 }
 
 
-def argument(data: Any, values: Sequence[Any] = ()) -> Any:
+def argument(data: Any, values: Values | Sequence[Any] = ()) -> Any:
     if isinstance(data, list):
         if data[0] == "ref":
             return values[data[1]]
@@ -86,14 +105,49 @@ def references(data: Any) -> Iterator[int]:
             yield from references(item)
 
 
-def operands(node: list[Any]) -> list[int]:
+def operands(node: Node) -> list[int]:
     return list(references(["list", *node[1], *node[2].values()]))
 
 
-def call(node: list[Any], values: Sequence[Any]) -> Any:
+def call(node: Node, values: Values | Sequence[Any]) -> Any:
     name, args, kwargs, _ = node
     keywords = {key: argument(value, values) for key, value in kwargs.items()}
     return resolve(name)(*(argument(value, values) for value in args), **keywords)
+
+
+def numbered(graph: Graph) -> dict[int, Node]:
+    """Each node, by the number of its value."""
+    return dict(enumerate(graph.nodes, len(graph.hints) + len(graph.inputs)))
+
+
+def stemming_from(graph: Graph, sources: Iterable[int]) -> set[int]:
+    """Some values, and all that depend on them."""
+    found = set(sources)
+    for index, node in numbered(graph).items():
+        if not found.isdisjoint(operands(node)):
+            found.add(index)
+    return found
+
+
+def needed_for(graph: Graph, wanted: Iterable[int], known: Container[int] = ()) -> set[int]:
+    """Some values, and all that they depend on, as far back as the ``known`` ones."""
+    needed = set(wanted)
+    for index, node in reversed(numbered(graph).items()):
+        needed.update(operands(node) if index in needed and index not in known else ())
+    return needed
+
+
+def compute(
+    graph: Graph,
+    values: Values,
+    wanted: Iterable[int] | None = None,
+    run: Callable[[int, Node, Values], Any] = lambda _, node, values: call(node, values),
+) -> Values:
+    """Fill in the missing values, in order: all of them, or those that the ``wanted`` ones need."""
+    nodes = numbered(graph)
+    for index in sorted((nodes.keys() if wanted is None else needed_for(graph, wanted, values)) - values.keys()):
+        values[index] = run(index, nodes[index], values)
+    return values
 
 
 def to_kernels(graph: Graph, title: str) -> Kernels:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+
+from .. import torch_api
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
@@ -36,3 +39,23 @@ def copy_exactly(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor.clone()
     return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def conform(tensor: torch.Tensor, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The tensor itself if kernels that expect this layout can read it, or else a copy that they can."""
+    if tensor.shape != tuple(size):
+        raise RuntimeError(f"a tensor has shape {tuple(tensor.shape)}, and was traced with {tuple(size)}")
+    if torch_api.is_plain_tensor(tensor) and tensor.dtype is dtype:
+        if 0 in size or all(n == 1 or a == b for n, a, b in zip(size, tensor.stride(), stride)):
+            return tensor
+    copy = torch.empty_strided(size, stride, dtype=dtype, device=tensor.device)
+    once = tuple(slice(None) if step else slice(1) for step in stride)  # of the elements that are repeated
+    copy[once] = tensor.detach().to_dense()[once]
+    return copy
+
+
+def as_promised(result: torch.Tensor, size: tuple[int, ...], stride: tuple[int, ...], dtype: Any) -> torch.Tensor:
+    """An operator's result as the kernels after it expect it. Its fake kernel may be wrong about the strides."""
+    if result.dtype is not dtype:
+        raise RuntimeError(f"an operator gave {result.dtype}, and its fake kernel {dtype}")
+    return result if result.stride() == stride and result.shape == size else conform(result, size, stride, dtype)

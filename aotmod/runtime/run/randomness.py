@@ -20,7 +20,7 @@ def torch_states(devices: Iterable[torch.device]) -> States:
     }
 
 
-def _restore(states: States) -> None:
+def restore(states: States) -> None:
     for device, state in states.items():
         torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(
             state, device
@@ -31,11 +31,11 @@ def _restore(states: States) -> None:
 def drawing_from(states: States) -> Iterator[None]:
     """Draw torch's numbers from these states, and leave the generators as they were."""
     now = torch_states(states) if states else {}
-    _restore(states)
+    restore(states)
     try:
         yield
     finally:
-        _restore(now)
+        restore(now)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""Slow, exact backward passes, operator by operator, for what the compiled backward cannot do."""
+"""Runs a computation operator by operator, for what its kernels cannot do: rare backward passes, and eager's errors."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,54 +11,74 @@ from torch.autograd.function import once_differentiable
 
 from ...plan.errors import CompileError
 from ...plan.model import Computation, Graph
+from .. import torch_api
 from ..source import number_symbols
-from . import graphs
+from . import graphs, sealed
+from .graphs import Node, Values
 from .randomness import States, drawing_from
 
 Region = dict[str, list[Any]]
 
+_DONE = ("aten.copy_.default", sealed.EFFECT)  # what the kernels of a forward have done, and must not be done again
 _USE_ORIGINAL = "Use the original module for this step."
 
 
+def raise_own_error(computation: Computation, inputs: list[Any]) -> None:
+    """Run the forward as far as ATen's error, with eager's random numbers, but with no update and no effect.
+
+    Returns if there is none before the first of the user's operators, which must not run again.
+    """
+    values = dict(enumerate(inputs))
+    nodes = graphs.numbered(computation.graph).items()
+    forward = (item for item in nodes if "backward" not in item[1][3] and item[1][0] not in _DONE)
+    with torch.no_grad(), torch_api.no_autocast():
+        for index, node in itertools.takewhile(lambda item: not graphs.is_users(item[1][0]), forward):
+            if all(used in values for used in graphs.operands(node)):
+                values[index] = graphs.call(node, values)
+
+
 def partial_backward(
-    graph: Graph, values: list[Any], gradient_count: int, regions: Sequence[Region] = ()
+    graph: Graph, inputs: list[Any], gradient_count: int, regions: Sequence[Region] = ()
 ) -> tuple[Any, ...]:
     """Run a graph whose last inputs are gradients, some of them None because their outputs went unused.
 
     Zeros would not do: they turn an infinite slope into NaN, and give a gradient where eager leaves None.
     """
-    symbols = number_symbols(values[: len(graph.hints)])
+    symbols, values = number_symbols(inputs[: len(graph.hints)]), dict(enumerate(inputs))
     live: dict[int, bool] = {}  # for each value that stems from gradients: does it stem from a real one?
     for index in range(len(values) - gradient_count, len(values)):
         live[index] = values[index] is not None
         if not live[index]:
             values[index] = graphs.zeros(graph.inputs[index - len(symbols)], symbols)
     ends = {max(i or 0 for i in region["outputs"]): region for region in regions}
-    constants: list[Any] = []
-    for node in graph.nodes:
-        value = _call(node, values)
+    constants: Values = {}
+
+    def run(index: int, node: Node, values: Values) -> Any:
         sources = [live[used] for used in graphs.operands(node) if used in live]
+        if node[0] in _DONE and not (any(sources) if sources else "backward" in node[3]):
+            return None
+        value = _call(node, values)
         if sources and isinstance(value, (torch.Tensor, tuple, list)):
-            live[len(values)] = any(sources)
+            live[index] = any(sources)
             if not any(sources) and isinstance(value, torch.Tensor) and value.is_floating_point():
                 value = value if 0 in value.stride() else torch.zeros_like(value)
-        values.append(value)
-        if region := ends.get(len(values) - 1):
-            inputs = [None if i is None else values[i] for i in region["inputs"]]
-            for index, output in zip(region["outputs"], _UserBackward.apply(graph, region, values, constants, *inputs)):
-                if index is not None:
-                    values[index] = output
-    constants += map(_detached, values) if regions else ()
+        values[index] = value
+        if region := ends.get(index):
+            given = [None if i is None else values[i] for i in region["inputs"]]
+            outputs = _UserBackward.apply(graph, region, values, constants, *given)
+            values.update((i, output) for i, output in zip(region["outputs"], outputs) if i is not None)
+        return values[index]
+
+    graphs.compute(graph, values, run=run)
+    constants.update((index, _detached(value)) for index, value in values.items() if regions)
     return tuple(
         graphs.argument(output, values) if all(live.get(used, True) for used in graphs.references(output)) else None
         for output in graph.outputs
     )
 
 
-def _call(node: list[Any], values: Sequence[Any]) -> Any:
-    if node[0] == "aten.copy_.default":  # the update of an input, which the forward has already made
-        return None
-    if "frozen" not in node[3]:
+def _call(node: Node, values: Values) -> Any:
+    if "frozen" not in node[3] and node[0] != sealed.EFFECT:
         return graphs.call(node, values)
     with torch.no_grad():
         return _detached(graphs.call(node, values))
@@ -73,7 +94,7 @@ class _UserBackward(torch.autograd.Function):
     """Joins a custom Function's outputs to its inputs by the part of the graph that its backward left."""
 
     @staticmethod
-    def forward(ctx: Any, graph: Graph, region: Region, values: list[Any], constants: list[Any], *inputs: Any) -> Any:
+    def forward(ctx: Any, graph: Graph, region: Region, values: Values, constants: Values, *inputs: Any) -> Any:
         ctx.graph, ctx.region, ctx.constants = graph, region, constants
         ctx.set_materialize_grads(False)
         return tuple(None if i is None else values[i].clone() for i in region["outputs"])
@@ -81,7 +102,7 @@ class _UserBackward(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Any) -> Any:
-        graph, region, values = ctx.graph, ctx.region, list(ctx.constants)
+        graph, region, values = ctx.graph, ctx.region, dict(ctx.constants)
         places = [*region["gradients"], *[None] * len(gradients)]
         given = [i for i in region["gradients"] if i is not None]
         if len(set(given)) < len(given) or any(g is not None and i is None for g, i in zip(gradients, places)):
@@ -91,11 +112,9 @@ class _UserBackward(torch.autograd.Function):
         for index, gradient in zip(places, gradients):
             if index is not None:  # with the strides that it was traced with
                 values[index] = torch.zeros_like(values[index]).add_(0 if gradient is None else gradient)
-        changed, first = set(given), len(graph.hints) + len(graph.inputs)
-        for index, node in enumerate(graph.nodes[: max([first, *filter(None, region["results"])]) + 1 - first], first):
-            if index not in given and changed.intersection(graphs.operands(node)):
-                values[index] = graphs.call(node, values)
-                changed.add(index)
+        for index in graphs.stemming_from(graph, given).difference(given):
+            del values[index]
+        graphs.compute(graph, values, [i for i in region["results"] if i is not None])
         return None, None, None, None, *(None if i is None else values[i] for i in region["results"])
 
 

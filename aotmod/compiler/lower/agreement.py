@@ -1,0 +1,89 @@
+"""Judges whether two results differ by more than rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .trials import is_inexact, sample
+
+# Each element may be off by this share of its own size plus a typical one's, with no further questions.
+TOLERANCE = {8: 1e-9, 4: 1e-4, 2: 1e-2, 1: 0.1}  # by the bytes of a float
+SLACK = 4  # times as far off as rounding alone has been seen to take the reference
+
+Results = dict[Any, Any]
+
+
+def differences(wanted: Results, got: Results, alternatives: Iterable[Results]) -> dict[Any, str]:
+    """What is wrong, by key. ``alternatives`` are as right as ``wanted``, and are only drawn on while in doubt.
+
+    Near a tie or a kink, or after a cancellation, they lie far apart, and so the kernels may too.
+    """
+    unlike = {
+        key: f"{_kind(got.get(key))} for {_kind(wanted.get(key))}"
+        for key in wanted | got
+        if _kind(got.get(key)) != _kind(wanted.get(key))
+    }
+    doubts = {
+        key: _Doubt(value, got[key])
+        for key, value in wanted.items()
+        if key not in unlike and value is not None and value.numel()
+    }
+    pending = iter(() if unlike else alternatives)
+    while (doubts := {key: doubt for key, doubt in doubts.items() if not doubt.is_settled()}) and (
+        other := next(pending, None)
+    ):
+        for key, doubt in doubts.items():
+            doubt.widen(other.get(key))
+    return unlike or {key: doubt.describe() for key, doubt in doubts.items()}
+
+
+def _kind(value: Any) -> str:
+    return "None" if value is None else f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+class _Doubt:
+    """The errors of one tensor's elements, and how large their worst and their mean may be."""
+
+    def __init__(self, wanted: torch.Tensor, got: torch.Tensor) -> None:
+        self._shape, self._wanted, self._got = wanted.shape, _comparable(wanted), _comparable(got)
+        self._tolerance = TOLERANCE[wanted.dtype.to_real().itemsize] if is_inexact(wanted) else 0
+        self._worst = self._mean = 0.0
+        self._errors = self._errors_of(self._got)
+
+    def _errors_of(self, other: torch.Tensor) -> torch.Tensor:
+        """Infinite where only one is NaN or infinite."""
+        wanted = self._wanted
+        if not wanted.is_floating_point():
+            return (wanted != other).float()
+        sizes = sample(wanted).abs()
+        sizes = sizes[(sizes > 0) & sizes.isfinite()]
+        typical = float(sizes.kthvalue(len(sizes) // 4 + 1).values) if len(sizes) else torch.finfo(wanted.dtype).eps
+        errors = (other - wanted).abs_().div_(wanted.abs().add_(typical)).nan_to_num_(math.inf, math.inf)
+        return errors.masked_fill_((other == wanted) | (other.isnan() & wanted.isnan()), 0)
+
+    def is_settled(self) -> bool:
+        worst, mean = float(self._errors.max()), float(self._errors.mean())
+        return worst <= self._tolerance + SLACK * self._worst and mean <= self._tolerance + SLACK * self._mean
+
+    def widen(self, other: torch.Tensor | None) -> None:
+        if other is not None and other.shape == self._shape:
+            errors = self._errors_of(_comparable(other))
+            unsteady = errors.isinf()  # an overflow, the edge of a domain, or memory that was never written
+            self._errors.masked_fill_(unsteady, 0)
+            errors.masked_fill_(unsteady, 0)
+            self._worst, self._mean = max(self._worst, float(errors.max())), max(self._mean, float(errors.mean()))
+
+    def describe(self) -> str:
+        place = int(self._errors.reshape(-1).argmax())
+        got, wanted = (tensor.reshape(-1)[place].item() for tensor in (self._got, self._wanted))
+        return f"{got:.6g} for {wanted:.6g}"

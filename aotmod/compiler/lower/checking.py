@@ -1,0 +1,175 @@
+"""Checks a build, forward and backward, against its graph as ATen runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ...plan.model import Build, Computation, Graph, Verdict
+from ...runtime.run import graphs
+from ...runtime.run.autograd import differentiable
+from ...runtime.run.executable import load_programs
+from ...runtime.run.graphs import Kernels
+from ..torch_api import fx
+from . import agreement
+from .agreement import Results
+from .stand_ins import StandIns
+from .trials import Trial, Trials, is_inexact, widened
+
+SECONDS = 3  # after which no further trial of a graph begins
+MAX_COPIED = 1 << 30  # bytes: of the tensors that a graph updates, and of all its inputs when they are made float64
+
+log = logging.getLogger("aotmod")
+_NARROW = re.compile(r'\["torch", "(b?float16|float32|complex64)"\]')
+
+
+class Disagreement(Exception):
+    """``wrong`` and ``right`` are values of the graph."""
+
+    def __init__(self, what: str, graph: Graph, wrong: set[int], right: set[int]) -> None:
+        super().__init__(what)
+        self.graph, self.wrong, self.right = graph, wrong, right
+
+
+def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
+    """Raises ``Disagreement``. ``graph`` is the computation's, as the build has it."""
+    computation, kernels = dataclasses.replace(build.computation, graph=graph), load_programs(build)
+    run = differentiable(build, kernels) if computation.differentiable else kernels["forward"]
+    subjects = [_Subject(computation, run, inputs, build.guards())]
+    for name in sorted(kernels.keys() - {"forward", "backward"}):
+        step = build.programs[name]
+        subjects.append(_Subject(Computation(step.graph), kernels[name], (), step.guards))
+    for device in computation.accelerators():
+        torch.get_device_module(device).synchronize(device)
+    # A thread of its own has none of the caller's modes and hooks, and any threads that it starts end with it.
+    with ThreadPoolExecutor(1) as pool:
+        obstacle = pool.submit(lambda: next(filter(None, [subject.check() for subject in subjects]), "")).result()
+    return Verdict("unchecked", obstacle) if obstacle else Verdict("agrees")
+
+
+class _Subject:
+    def __init__(self, computation: Computation, kernels: Kernels, inputs: Sequence[Any], guards: list[str]) -> None:
+        self._computation, self._graph, self._kernels = computation, computation.graph, kernels
+        self._trials, self._inputs = Trials(self._graph, inputs, guards), inputs
+        self._mutated = set(computation.mutated)
+        self._aten = graphs.to_kernels(self._graph, "reference")
+
+    def check(self) -> str:
+        """Returns why there could be no check, if there could not."""
+        if sum(self._inputs[len(self._graph.hints) + index].nbytes for index in self._mutated) > MAX_COPIED:
+            return "the tensors that it updates are too large to copy"
+        deadline, checked = time.perf_counter() + SECONDS, False
+        trials = self._trials
+        for make in (lambda: trials.random(signed=True), trials.own, lambda: trials.random(False), trials.resized):
+            if checked and time.perf_counter() > deadline:
+                break
+            if (trial := make()) and (wanted := self._reference(trial, self._aten)):
+                self._compare(trial, wanted)
+                checked = True
+        return "" if checked else "ATen raised an error on all the inputs that were tried"
+
+    def _reference(self, trial: Trial, aten: Kernels, poison: bool = False) -> Results | None:
+        try:
+            return self._observe(trial.inputs(self._mutated), lambda inputs: aten(list(inputs)), StandIns(poison))
+        except Exception:  # such as an index out of range. The kernels may not survive what ATen refuses.
+            log.debug("ATen refuses %s", trial.name, exc_info=True)
+            return None
+
+    def _observe(self, inputs: list[Any], run: Callable[[list[Any]], Any], stand_ins: StandIns) -> Results:
+        with torch.no_grad(), stand_ins:
+            results: Results = {("output", index): value for index, value in enumerate(run(inputs))}
+        tensors = inputs[len(self._graph.hints) :]
+        return results | {("input", index): tensors[index] for index in self._mutated} | stand_ins.operands
+
+    def _run_kernels(self, inputs: list[Any], wanted: Results) -> Sequence[Any]:
+        computation, first = self._computation, len(self._graph.hints)
+        if not computation.differentiable:
+            return self._kernels(list(inputs))
+        count, end = computation.output_count, first + computation.input_count
+        needs = [wanted["output", count + index] is not None for index in range(computation.input_count)]
+        tensors = [tensor.detach().requires_grad_(need) for tensor, need in zip(inputs[first:end], needs)]
+        with torch.enable_grad():
+            outputs = self._kernels([*inputs[:first], *tensors])
+        ends, leaves = [outputs[i] for i in computation.differentiable], [t for t in tensors if t.requires_grad]
+        found = iter(torch.autograd.grad(ends, leaves, inputs[end:], allow_unused=True) if leaves else ())
+        return [*(output.detach() for output in outputs), *(next(found) if need else None for need in needs)]
+
+    def _compare(self, trial: Trial, wanted: Results) -> None:
+        places = {("output", i): set(graphs.references(output)) for i, output in enumerate(self._graph.outputs)}
+        for index, node in graphs.numbered(self._graph).items():
+            if node[0] == "aten.copy_.default":
+                places["input", node[1][0][1] - len(self._graph.hints)] = {index}
+        everything = set(graphs.numbered(self._graph))
+        inputs = trial.inputs(self._mutated | trial.small)
+        try:
+            got = self._observe(inputs, lambda inputs: self._run_kernels(inputs, wanted), StandIns())
+        except Exception as error:
+            log.debug("kernels fail their check", exc_info=True)
+            summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            raise Disagreement(f"raised {summary} on {trial.name}", self._graph, everything, set()) from None
+        for index in trial.small - self._mutated:  # these must be as they were
+            wanted["input", index], got["input", index] = trial.tensors[index], inputs[len(trial.symbols) + index]
+        if found := agreement.differences(wanted, got, filter(None, self._alternatives(trial))):
+            key, detail = next(iter(found.items()))
+            wrong = set().union(*(places.get(key, everything) for key in found))
+            right = set().union(*(values for key, values in places.items() if key not in found))
+            raise Disagreement(f"gave {detail} in {self._title(*key)} on {trial.name}", self._graph, wrong, right)
+
+    def _title(self, kind: str, index: int, *_: Any) -> str:
+        if kind == "output" and index >= self._computation.output_count:
+            return "a gradient"
+        return {"output": "an output", "input": "an updated tensor"}.get(kind, f"an operand of {kind}")
+
+    def _alternatives(self, trial: Trial) -> Iterator[Results | None]:
+        """ATen's results in float64, and with the inputs moved by a little more than rounding would."""
+        text = json.dumps(self._graph.nodes)
+        if 8 * sum(tensor.numel() for tensor in trial.tensors) <= MAX_COPIED:
+            wide = _NARROW.sub(
+                lambda m: '["torch", "complex128"]' if "complex" in m[1] else '["torch", "float64"]', text
+            )
+            precise = graphs.to_kernels(dataclasses.replace(self._graph, nodes=json.loads(wide)), "precise reference")
+            yield self._reference(dataclasses.replace(trial, tensors=list(map(widened, trial.tensors))), precise)
+        dtypes = {getattr(torch, name) for name in _NARROW.findall(text)} | {
+            t.dtype for t in trial.tensors if is_inexact(t)
+        }
+        epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+        share = 2 * epsilon if epsilon > 1e-6 else 64 * epsilon
+        for seed in range(2):
+            for sign in (1, -1):  # so that whatever lies near a kink is pushed across it
+                yield self._reference(trial.nudged(sign * share, seed), self._aten, poison=True)
+
+
+def _operators(graph: Graph, values: set[int]) -> set[str]:
+    return {node[0] for index, node in graphs.numbered(graph).items() if index in values and _is_computed(node[0])}
+
+
+def _is_computed(name: str) -> bool:
+    return (
+        name.startswith(("aten.", "prims."))
+        and fx.gives_tensors(op := graphs.resolve(name))
+        and not (fx.is_view(op) or fx.updated_arguments(op))
+    )
+
+
+def all_suspects(difference: Disagreement) -> set[str]:
+    """The operators that only the wrong values depend on, or if there are none, that they depend on at all."""
+    graph = difference.graph
+    wrong, right = (graphs.needed_for(graph, values) for values in (difference.wrong, difference.right))
+    return _operators(graph, wrong - right) or _operators(graph, wrong)
+
+
+def unusual_suspects(difference: Disagreement) -> set[str]:
+    """Those among them that are neither pointwise nor products, so that most kernels can stay fused."""
+    return {
+        name
+        for name in all_suspects(difference)
+        if torch.Tag.pointwise not in graphs.resolve(name).tags and "mm." not in name
+    }

@@ -1,0 +1,105 @@
+"""What becomes of each operator on its way to Inductor: most are decomposed, and some are kept as ATen calls.
+
+A check of a build sees a few sizes and values only. So the families in which Inductor is known to go wrong are kept
+from it altogether.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+
+from ...plan.model import Graph
+from ...runtime.run import graphs
+from ...runtime.torch_api import pytree
+from ..graph import sealing
+from ..graph.capture import draws_numbers
+from ..torch_api import codegen, fx
+from ..torch_api.symbolic import SYMBOLIC, Symbols, expression
+from .numbers import Numbers
+from .wrapper import NotNative
+
+aten = torch.ops.aten
+
+# Windows that hang over an edge, indices in a permuted map, scales that round, and folds that overrun their memory.
+_FAMILIES = re.compile(r"aten\..*(pool|upsample|im2col|col2im|unfold_backward)")
+# Sums and extremes of colliding elements, whose order would also change from run to run.
+_SCATTERS = re.compile(r"aten\.(scatter_add|scatter_reduce|scatter\.(value_)?reduce|index_reduce)")
+_DIVISIONS = aten.div.Tensor_mode, aten.floor_divide.default, aten.fmod.Tensor, aten.remainder.Tensor
+
+
+def is_known_bad(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if _FAMILIES.match(str(op)) or _SCATTERS.match(str(op)):
+        return True
+    if op in (aten.argmax.default, aten.argmin.default):  # a flat index follows the loops' order, not the tensor's
+        return fx.arguments_by_name(op, args, kwargs)["dim"] is None
+    if op in (aten.addmm.default, aten.baddbmm.default, aten.addmv.default):  # ATen then ignores NaN in the matrices
+        return type(kwargs.get("alpha")) in (int, float) and kwargs["alpha"] == 0
+    return False
+
+
+class _Decompositions:
+    """``kept`` names further operators to keep. They are left whole before partitioning, and sealed after it."""
+
+    def __init__(self, kept: Container[str], seal: bool, graph: Graph, symbols: Symbols) -> None:
+        self._kept, self._seal, self._symbols = kept, seal, symbols.values
+        self._numbers, self._order, self._inside = Numbers(symbols), sealing.Order(), False
+        own = codegen.inductor_decompositions()
+        operators = {*own, *(graphs.resolve(node[0]) for node in graph.nodes)}
+        self.table = {
+            op: functools.partial(self._decompose, op, own.get(op)) if isinstance(op, fx.Operator) else own[op]
+            for op in operators
+            if isinstance(op, fx.Operator) or op in own
+        }
+
+    def _decompose(self, op: Any, inductors: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if op is sealing.EFFECT:
+            return self._once(self._order, op, *args) if self._seal else NotImplemented
+        is_ordered = draws_numbers(op, args)
+        if self._can_seal(op) and (is_ordered or self._is_kept(op, args, kwargs)):
+            return self._sealed(op, args, kwargs, is_ordered) if self._seal else NotImplemented
+        if op in _DIVISIONS and not self._inside and _may_trap(*args, **kwargs):
+            if not self._seal:
+                return NotImplemented
+            fx.assert_in_graph((args[1] != 0).all(), "ZeroDivisionError")
+            return self._once(op, args[0], torch.where(args[1] == 0, 1, args[1]), **kwargs)
+        return inductors(*args, **kwargs) if inductors else NotImplemented
+
+    def _once(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """For a function that calls the very operator that is being decomposed."""
+        if self._inside:
+            return NotImplemented
+        self._inside = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._inside = False
+
+    def _can_seal(self, op: Any) -> bool:
+        return op.namespace in ("aten", "prims") and fx.gives_tensors(op) and not fx.updated_arguments(op)
+
+    def _is_kept(self, op: Any, args: Any, kwargs: Any) -> bool:
+        numbers = (expression(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) in SYMBOLIC)
+        return str(op) in self._kept or is_known_bad(op, args, kwargs) or not all(map(self._numbers.is_exact, numbers))
+
+    def _sealed(self, op: Any, args: Any, kwargs: Any, is_ordered: bool) -> Any:
+        result = sealing.call(op, args, kwargs, self._symbols, self._order if is_ordered else None)
+        sizes = (n for t in pytree.tree_leaves(result) if t is not None for n in t.shape if type(n) in SYMBOLIC)
+        if any(self._numbers.may_overflow(expression(size)) for size in sizes):
+            raise NotNative("the arithmetic behind a tensor's size may not fit in 64 bits")
+        return result
+
+
+def table(kept: Container[str], seal: bool) -> Callable[[Graph, Symbols], dict[Any, Any]]:
+    return lambda graph, symbols: _Decompositions(kept, seal, graph, symbols).table
+
+
+def _may_trap(a: Any, b: Any, **kwargs: Any) -> bool:
+    """A zero divisor ends the process on the CPU. On a GPU it does no harm, but a failed check ends the context."""
+    is_integer = torch.is_tensor(b) and not torch.result_type(a, b).is_floating_point
+    on_cpu = all(x.is_cpu for x in (a, b) if torch.is_tensor(x))
+    return is_integer and on_cpu and kwargs.get("rounding_mode", True) is not None

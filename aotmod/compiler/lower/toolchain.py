@@ -1,0 +1,90 @@
+"""Compiles C++ in the background. A file appears in the cache only once it is whole, so a kill spoils nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from ...plan.constants import digest
+from ...runtime.native import loader
+from ..torch_api import codegen
+
+_started: dict[Path, Future[Path]] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_started.clear)  # their threads are not in the child
+
+
+class CompilerError(Exception):
+    pass
+
+
+def source(name: str) -> str:
+    """One of the runtime's C++ files, with its own headers pasted in."""
+    text = (Path(loader.__file__).parent / name).read_text()
+    return re.sub(r'#include "(.+)"', lambda match: source(match[1]), text)
+
+
+class Toolchain:
+    """Starts at once on the two things that every build needs. ``compiler`` tells one compiler from another."""
+
+    def __init__(self, compiler: str) -> None:
+        self._compiler, self._folder = compiler, codegen.scratch_folder() / "aotmod"
+        self._folder.mkdir(exist_ok=True)
+        self.support = self._library(source("support.cpp"), links_torch=True)
+        text, (command, made) = source("driver.h"), codegen.cpp_command("HEADER", False, precompiling=True)
+        self._header = self._path(text, command, ".h")
+        if not self._header.exists():
+            with tempfile.NamedTemporaryFile("w", dir=self._folder, delete=False) as file:
+                file.write(text)
+            os.utime(file.name, (1, 1))  # clang refuses a precompiled header if its source has another time
+            os.replace(file.name, self._header)
+        command[command.index("HEADER")] = str(self._header)
+        self._precompiled = _start(Path(f"{self._header}{Path(made).suffix}"), command, made, "")
+
+    def kernels(self, text: str) -> Future[Path]:
+        return self._library(text, False, "-include", str(self._header), after=self._precompiled)
+
+    def _library(self, text: str, links_torch: bool, *flags: str, after: Future[Path] | None = None) -> Future[Path]:
+        (compiler, *rest), made = codegen.cpp_command("main.cpp", links_torch)
+        command = [compiler, *flags, *rest]
+        return _start(self._path(text, command, ".so"), command, made, text, after)
+
+    def _path(self, text: str, command: list[str], suffix: str) -> Path:
+        return self._folder / f"{digest(text, command, self._compiler, torch.__version__)}{suffix}"
+
+
+def _start(path: Path, command: list[str], made: str, text: str, after: Future[Path] | None = None) -> Future[Path]:
+    def run() -> Path:
+        if not path.exists():
+            if after:
+                after.result()
+            _compile(path, command, made, text)
+        return path
+
+    for finished in [key for key, future in _started.items() if future.done()]:  # a failure is not remembered
+        del _started[finished]
+    if path not in _started:
+        pool = ThreadPoolExecutor(1)
+        _started[path] = pool.submit(run)
+        pool.shutdown(wait=False)
+    return _started[path]
+
+
+def _compile(path: Path, command: list[str], made: str, text: str) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, "main.cpp").write_text(text)
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            first = re.search(r"error: .*", done.stderr)
+            cause = first[0] if first else done.stderr.strip()[-200:] or f"exit status {done.returncode}"
+            raise CompilerError(f"{command[0]} says {cause}\n{done.stderr}")
+        os.replace(Path(folder, made), path)

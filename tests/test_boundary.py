@@ -1,0 +1,198 @@
+"""What enters native code is checked and kept alive, and its threads, stack and memory are ordinary."""
+
+import gc
+import os
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import aotmod
+from aotmod.dispatch import catalog
+from helpers import close, compile, counts, gradients, is_fused, run_python, same_training
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def native(target, **options):
+    return compile(target, backend="inductor", **options)
+
+
+def test_kernels_refuse_every_tensor_that_they_cannot_read():
+    x = torch.randn(4, 6)
+    native(lambda x: x * 2)(x)
+    (executable,) = catalog._executables.values()
+    short = x.clone()
+    short.untyped_storage().resize_(8)
+    lazy = torch._neg_view(x), torch._efficientzerotensor((4, 6))
+    for bad in (None, x.double(), x[:3], x.t().contiguous().t(), x.to_sparse(), x.to("meta"), short, *lazy):
+        with pytest.raises(RuntimeError, match="an input"):
+            executable.run([bad])
+    close(executable.run([x])[0], x * 2)
+
+
+def test_odd_gradients_saved_tensors_and_freed_weights():
+    layer = nn.Sequential(nn.Linear(32, 48), nn.Tanh())
+    compiled, x = native(layer), torch.randn(5, 32, requires_grad=True)
+    close(*(torch.autograd.grad(m(x).sgn().sum(), x) for m in (compiled, layer)))  # a gradient with no memory
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().t().contiguous().t(), lambda t: t):
+        outputs = compiled(x), layer(x)
+    close(*(gradients(output, layer, x) for output in outputs))
+    output = compiled(x)
+    layer[0].weight.untyped_storage().resize_(0)
+    for step in (lambda: compiled(x), lambda: output.sum().backward()):
+        with pytest.raises(RuntimeError):
+            step()
+    assert counts() == (1, 1)
+
+
+def test_empty_tensors():
+    def run(x, prefix):
+        return torch.cat([prefix, x], 1).sin(), prefix.transpose(1, 2) @ prefix, prefix @ x[0].t()
+
+    compiled = native(run)
+    same_training(compiled, run, torch.randn(2, 5, 8, requires_grad=True), torch.randn(2, 0, 8, requires_grad=True))
+    assert is_fused(compiled)
+
+
+def test_a_fake_kernel_may_be_wrong_about_strides_but_not_about_dtypes():
+    dtypes = [torch.float32]
+
+    @torch.library.custom_op("boundary::turned", mutates_args=())
+    def turned(x: torch.Tensor) -> torch.Tensor:
+        return (x.t() * 2).contiguous().t().to(dtypes[0])
+
+    turned.register_fake(lambda x: torch.empty_like(x))
+    compiled, x = native(lambda x: turned(x) + x), torch.randn(3, 5)
+    close(compiled(x), 3 * x)
+    dtypes[0] = torch.float16
+    with pytest.raises(aotmod.CompileError, match="gave torch.float16"):
+        compiled(x)
+
+
+def test_the_thread_count_changes_between_forward_and_backward():
+    def run(x, w):
+        return (x * w).sin().sum() + (x * w).var()
+
+    x, w = torch.rand(400_000), torch.tensor(0.5, requires_grad=True)
+    compiled, wanted = native(run), torch.autograd.grad(run(x, w), w)
+    for later in (1, 16):
+        torch.set_num_threads(2)
+        output = compiled(x, w)
+        torch.set_num_threads(later)
+        close(torch.autograd.grad(output, w), wanted, 1e-3)
+    assert is_fused(compiled) and counts() == (1, 1)
+
+
+def test_other_threads_run_during_a_long_kernel_and_may_replace_its_weights():
+    def run(x, weight):
+        return torch.erfinv(torch.lgamma(x + 2).sin() * 0.5) * weight
+
+    x, weight = torch.rand(2_000_000), torch.ones(2_000_000)
+    compiled, wanted, swaps, started = native(run), run(x, weight), [], threading.Event()
+    compiled(x, weight)
+
+    def swap():
+        started.wait()
+        weight.data = torch.ones(2_000_000)
+        swaps.append(1)
+
+    thread, interval = threading.Thread(target=swap), sys.getswitchinterval()
+    thread.start()
+    sys.setswitchinterval(1000)  # so the other thread runs only where the lock is given up
+    try:
+        started.set()
+        outputs = [compiled(x, weight) for _ in range(20) if not swaps]
+        assert swaps
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+    close(outputs, [wanted] * len(outputs))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_several_blocks_of_keys(causal):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal)
+
+    q, k, v = (torch.randn(1, 2, length, 8, requires_grad=True) for length in (1100 if causal else 70, 2100, 2100))
+    mask = torch.rand(q.shape[2], 2100) > 0.5
+    mask[0], mask[1, :1500], mask[2, 1000:] = False, False, False
+    same_training(compiled := native(attend), attend, q, k, v, mask)
+    assert is_fused(compiled)
+
+
+@linux
+def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
+    code = """
+        import json, os, resource, threading, torch, aotmod
+        torch.set_num_threads(2)
+        found = {}
+
+        def tasks():
+            return len(os.listdir("/proc/self/task"))
+
+        small, before = aotmod.compile(lambda x: x * 2 + 1, dynamic=True, strict=True), tasks()
+        small(torch.ones(64, 256))
+        found["threads for a small call"] = tasks() - before
+        small(torch.ones(640, 256))
+        found["threads for a large call"] = tasks() - before
+
+        def deep(x, w):
+            for _ in range(250):
+                x = torch.tanh(x @ w)
+            return x
+
+        args, compiled = (torch.randn(4, 16), torch.randn(16, 16) / 8), aotmod.compile(deep, strict=True)
+        compiled(*args)
+        threading.stack_size(64 << 10)
+        thread = threading.Thread(target=lambda: found.update(deep=torch.allclose(compiled(*args), deep(*args))))
+        thread.start(), thread.join()
+        threading.stack_size(0)
+
+        attend = aotmod.compile(lambda q, k: torch.nn.functional.scaled_dot_product_attention(q, k, k), dynamic=True)
+        attend(torch.randn(2, 2, 70, 4), torch.randn(2, 2, 90, 4))
+        outer = aotmod.compile(lambda x: x[:, None] * x, dynamic=True)
+        outer(torch.ones(5))
+        q, k = torch.randn(2, 2, 64, 4), torch.ones(2, 2, 600_000, 4)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))
+        found["attention"] = round(attend(q, k).mean().item(), 2)
+        try:
+            outer(torch.ones(100_000))
+        except RuntimeError as error:
+            found["allocation fails"] = "allocate" in str(error)
+        print(json.dumps({**found, "eager": aotmod.stats().eager_calls}))
+    """
+    assert run_python(code, tmp_path, OMP_NUM_THREADS="2") == {
+        **{"threads for a small call": 0, "threads for a large call": 1, "deep": True},
+        **{"attention": 1.0, "allocation fails": True, "eager": 0},
+    }
+
+
+@linux
+def test_libraries_keep_no_descriptor_open_and_are_never_mistaken_for_each_other():
+    x, open_files = torch.arange(8.0), []
+    for function in (lambda x: x + 101, lambda x: x * 102, lambda x: x - 103):
+        close((compiled := native(function))(x), function(x))
+        open_files.append(len(os.listdir("/proc/self/fd")))
+        assert is_fused(compiled)
+    assert len(set(open_files)) == 1
+
+
+def test_a_layer_whose_class_refers_to_it_is_freed():
+    x = torch.randn(5, 8)
+    native(torch.sin)(x)  # loads the extension that holds references
+
+    def make():
+        layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        aotmod.compile_layers(nn.Sequential(layer), select=nn.Linear, backend="aten", strict=True)(x)
+        return weakref.ref(layer.bias)
+
+    layers = [make() for _ in range(5)]
+    gc.collect(), gc.collect()
+    assert sum(layer() is not None for layer in layers) <= 1  # a variant remembers the last class that it saw

@@ -1,0 +1,78 @@
+"""What can be seen of the CUDA path without a GPU."""
+
+import pytest
+import torch
+import torch._inductor.config
+
+from aotmod.compiler.graph.portable import Retraced
+from aotmod.compiler.lower import decompositions
+from aotmod.compiler.torch_api import codegen
+from aotmod.plan.model import Computation, Graph, TensorSpec
+from aotmod.runtime.run import gpu
+from helpers import compile, counts, run_python
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py has the real thing")
+
+
+def test_a_cpu_build_never_starts_cuda_and_moves_to_a_host_without_one(tmp_path):
+    code = """
+        import json, traceback, torch, aotmod
+        started = []
+        def start():
+            started.append("".join(traceback.format_stack(limit=6)))
+            raise RuntimeError("there is no GPU after all")
+        with_gpu = dict(is_available=lambda: True, device_count=lambda: 1, _lazy_init=start)
+        without = {name: getattr(torch.cuda, name) for name in with_gpu}
+        vars(torch.cuda).update(with_gpu)
+        torch.cuda.random._lazy_init = start
+        layer = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Softmax(-1))
+        model = aotmod.compile_layers(torch.nn.Sequential(layer), select=lambda m: m is layer, strict=True)
+        model(torch.ones(2, 4)).sum().backward()
+        aotmod.save(model, "model")
+        vars(torch.cuda).update(without)
+        aotmod.reset()
+        aotmod.load("model")
+        model(torch.ones(2, 4))
+        print(json.dumps([started, aotmod.stats().builds, aotmod.explain(model).variants[0].backend]))
+    """
+    assert run_python(code, tmp_path) == [[], 0, "inductor"]
+
+
+def test_a_misaligned_input_is_copied_but_saved_as_itself_and_updated(monkeypatch):
+    spec = TensorSpec("torch.float32", "cuda:0", [4], [1])
+    graph = Graph([], [spec, spec], [["aten.copy_.default", [["ref", 1], ["ref", 0]], {}, []]], [["ref", 0]])
+
+    def kernels(inputs):
+        assert all(tensor.data_ptr() % 16 == 0 for tensor in inputs)
+        inputs[1].copy_(inputs[0])
+        return (inputs[0],)
+
+    for name in ("item", "__bool__", "equal"):  # each would wait for the GPU
+        monkeypatch.setattr(torch if name == "equal" else torch.Tensor, name, None)
+    source, target = torch.arange(5.0)[1:], torch.zeros(5)[1:]
+    assert gpu.checked(kernels, graph)([source, target])[0] is source and target.tolist() == [1, 2, 3, 4]
+    source.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage is too small"):
+        gpu.checked(kernels, graph)([source, target])
+
+
+def test_the_current_device_is_guarded(monkeypatch):
+    compiled, traces = compile(lambda x: x + 1), []
+    monkeypatch.setattr(Computation, "accelerators", lambda _: ["cuda:0"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for device in (0, 0, 1, 0):
+        monkeypatch.setattr(torch.cuda, "current_device", lambda device=device: device)
+        compiled(torch.ones(2))
+        traces.append(counts()[0])
+    assert traces == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_divisors_are_checked_on_the_cpu_and_alignment_on_the_gpu(device):
+    spec = TensorSpec("torch.int64", device, [4], [1])
+    graph = Graph([], [spec, spec], [["aten.remainder.Tensor", [["ref", 0], ["ref", 1]], {}, []]], [["ref", 2]])
+    with codegen.inductor_settings(on_gpu=bool(graph.accelerators()), symbolic=False):
+        assert torch._inductor.config.alignment_asserts == (device != "cpu")
+        assert ("ZeroDivisionError" in Retraced(graph, decompositions.table((), seal=True)).module.code) == (
+            device == "cpu"
+        )

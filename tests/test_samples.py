@@ -1,0 +1,99 @@
+"""PyTorch's own samples of its modules, and of a spread of its operators, on Inductor against eager.
+
+A sample may run eagerly, or on ATen after its check, but it must not be wrong. AOTMOD_TEST_EVERY=1 takes all operators.
+"""
+
+import copy
+import functools
+import itertools
+import os
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import aotmod
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
+
+SHARDS, EVERY = 24, int(os.environ.get("AOTMOD_TEST_EVERY", 5))
+# Their results are uninitialised, or are not unique.
+UNDEFINED = "empty", "resize", "as_strided", "svd", "pca", "eig", "linalg.lstsq", "jiterator", "sparse"
+
+
+def spread(samples, count):
+    samples = list(itertools.islice(samples, 60))
+    return samples[len(samples) // (2 * count) :: len(samples) // count + 1]
+
+
+def observe(function, module, calls):
+    """The results, the gradients and the buffers, from copies of the arguments."""
+    calls = pytree.tree_map_only(
+        torch.Tensor, lambda t: copy.deepcopy(t.detach()).requires_grad_(t.requires_grad), calls
+    )
+    torch.manual_seed(0)
+    results = function(calls)
+    ends = [t for t in pytree.tree_leaves(results) if torch.is_tensor(t) and t.requires_grad]
+    sources = [t for t in (*pytree.tree_leaves(calls), *module.parameters()) if torch.is_tensor(t) and t.requires_grad]
+    weights = [torch.randn(end.shape).to(end.dtype) for end in ends]
+    gradients = torch.autograd.grad(ends, sources, weights, allow_unused=True) if ends else ()
+    numbers = [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, (torch.Tensor, int, float, complex))]
+    return numbers, gradients, list(module.buffers())
+
+
+def compare(name, eager, compiled, modules, calls):
+    """What is wrong, if anything is."""
+    try:
+        wanted = observe(eager, modules[0], calls)
+    except Exception:  # a sample that eager itself cannot run in this way
+        return []
+    try:
+        torch.testing.assert_close(observe(compiled, modules[1], calls), wanted, rtol=2e-3, atol=2e-3, equal_nan=True)
+    except Exception as error:
+        return [f"{name}: {error}"]
+    return []
+
+
+def report(name, compiled):
+    found = aotmod.explain(compiled)
+    print(name, [variant.check for variant in found.variants], [fallback.cause for fallback in found.fallbacks])
+    return bool(found.variants)
+
+
+def call_each(function, calls):
+    return [function(*args, **kwargs) for args, kwargs in calls]
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_operators(shard):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    usable = [op for op in op_db if torch.float32 in op.dtypes and not any(word in op.name for word in UNDEFINED)]
+    wrong, built = [], []
+    for op in usable[::EVERY][shard::SHARDS]:
+        aotmod.reset()
+        samples = spread(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd), 3)
+        calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
+        function = functools.partial(call_each, op.op)
+        compiled = aotmod.compile(function)
+        wrong += compare(op.full_name, function, compiled, [torch.nn.Module()] * 2, calls)
+        built.append(report(op.full_name, compiled))
+    assert not wrong and any(built)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_modules(shard):
+    from torch.testing._internal.common_modules import module_db
+
+    wrong, built = [], []
+    for info in module_db[shard::SHARDS]:
+        aotmod.reset()
+        for training in (True, False) if info.train_and_eval_differ else (True,):
+            samples = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=True, training=training)
+            for sample in spread((sample for sample in samples if sample.forward_input), 2):
+                module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+                modules = module.train(training), aotmod.compile(copy.deepcopy(module))
+                calls = [(sample.forward_input.args, sample.forward_input.kwargs)]
+                wrong += compare(info.name, *(functools.partial(call_each, m) for m in modules), modules, calls)
+                built.append(report(info.name, modules[1]))
+    assert not wrong and any(built)
