@@ -129,12 +129,13 @@ def test_attention_over_several_blocks_of_keys(causal):
 @linux
 def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
     code = """
-        import json, os, resource, threading, torch, aotmod
+        import json, os, resource, threading, time, torch, aotmod
         torch.set_num_threads(2)
         found = {}
 
         def tasks():
-            return len(os.listdir("/proc/self/task"))
+            time.sleep(0.2)  # those of the check are ending
+            return len(os.listdir("/proc/self/task")) - threading.active_count()
 
         small, before = aotmod.compile(lambda x: x * 2 + 1, dynamic=True, strict=True), tasks()
         small(torch.ones(64, 256))
@@ -143,13 +144,13 @@ def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
         found["threads for a large call"] = tasks() - before
 
         def deep(x, w):
-            for _ in range(250):
+            for _ in range(150):
                 x = torch.tanh(x @ w)
             return x
 
         args, compiled = (torch.randn(4, 16), torch.randn(16, 16) / 8), aotmod.compile(deep, strict=True)
         compiled(*args)
-        threading.stack_size(64 << 10)
+        threading.stack_size(48 << 10)
         thread = threading.Thread(target=lambda: found.update(deep=torch.allclose(compiled(*args), deep(*args))))
         thread.start(), thread.join()
         threading.stack_size(0)

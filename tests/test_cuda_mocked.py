@@ -25,8 +25,8 @@ def test_a_cpu_build_never_starts_cuda_and_moves_to_a_host_without_one(tmp_path)
         without = {name: getattr(torch.cuda, name) for name in with_gpu}
         vars(torch.cuda).update(with_gpu)
         torch.cuda.random._lazy_init = start
-        layer = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Softmax(-1))
-        model = aotmod.compile_layers(torch.nn.Sequential(layer), select=lambda m: m is layer, strict=True)
+        layer = torch.nn.Linear(4, 4)
+        model = aotmod.compile(lambda x: torch.dropout(layer(x), 0.5, True).softmax(-1), strict=True)
         model(torch.ones(2, 4)).sum().backward()
         aotmod.save(model, "model")
         vars(torch.cuda).update(without)

@@ -71,7 +71,7 @@ class _Subject:
         for make in (lambda: trials.random(signed=True), trials.own, lambda: trials.random(False), trials.resized):
             if checked and time.perf_counter() > deadline:
                 break
-            if (trial := make()) and (wanted := self._reference(trial, self._aten)):
+            if (trial := make()) and (wanted := self._reference(trial, self._aten)) is not None:
                 self._compare(trial, wanted)
                 checked = True
         return "" if checked else "ATen raised an error on all the inputs that were tried"

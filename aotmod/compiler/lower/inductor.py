@@ -47,7 +47,7 @@ def _lower_program(program: Program, fresh: int, kept: Container[str], tools: To
     with retraced.symbols.compiling():
         separate_outputs(codegen.remove_no_ops(retraced.module), fresh)
         writes.protect(retraced.module)
-        generated = codegen.generate(retraced.module, retraced.inputs, with_cpp=on_gpu)
+        generated = codegen.generate(retraced.module, retraced.inputs, on_gpu)
     program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in generated.constants.items()}
     program.guards += retraced.guards()
     if on_gpu:

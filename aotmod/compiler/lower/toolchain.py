@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,39 +34,51 @@ def source(name: str) -> str:
 
 
 class Toolchain:
-    """Starts at once on the two things that every build needs. ``compiler`` tells one compiler from another."""
+    """Starts at once on what every build needs. ``compiler`` tells one compiler from another."""
 
     def __init__(self, compiler: str) -> None:
         self._compiler, self._folder = compiler, codegen.scratch_folder() / "aotmod"
         self._folder.mkdir(exist_ok=True)
-        self.support = self._library(source("support.cpp"), links_torch=True)
+        text, (command, made) = source("support.cpp"), codegen.cpp_command("main.cpp", links_torch=True)
+        self.support = _start(self._path(text, command, ".so"), command, made, text)
+        self._command, self._made = codegen.cpp_command("main.cpp", links_torch=False)
+        self._needs = [self._precompile(), *([self._stand_in_for_torch()] if sys.platform == "linux" else [])]
+
+    def kernels(self, text: str) -> Future[Path]:
+        return _start(self._path(text, self._command, ".so"), self._command, self._made, text, self._needs)
+
+    def _precompile(self) -> Future[Path]:
         text, (command, made) = source("driver.h"), codegen.cpp_command("HEADER", False, precompiling=True)
-        self._header = self._path(text, command, ".h")
-        if not self._header.exists():
+        header = self._path(text, command, ".h")
+        if not header.exists():
             with tempfile.NamedTemporaryFile("w", dir=self._folder, delete=False) as file:
                 file.write(text)
             os.utime(file.name, (1, 1))  # clang refuses a precompiled header if its source has another time
-            os.replace(file.name, self._header)
-        command[command.index("HEADER")] = str(self._header)
-        self._precompiled = _start(Path(f"{self._header}{Path(made).suffix}"), command, made, "")
+            os.replace(file.name, header)
+        command[command.index("HEADER")] = str(header)
+        self._command += ["-include", str(header)]
+        return _start(Path(f"{header}{Path(made).suffix}"), command, made, "")
 
-    def kernels(self, text: str) -> Future[Path]:
-        return self._library(text, False, "-include", str(self._header), after=self._precompiled)
-
-    def _library(self, text: str, links_torch: bool, *flags: str, after: Future[Path] | None = None) -> Future[Path]:
-        (compiler, *rest), made = codegen.cpp_command("main.cpp", links_torch)
-        command = [compiler, *flags, *rest]
-        return _start(self._path(text, command, ".so"), command, made, text, after)
+    def _stand_in_for_torch(self) -> Future[Path]:
+        """Reading torch's symbols takes the linker as long as compiling takes, and all it needs is the library's name."""
+        command = [self._command[0], "-shared", "main.cpp", "-Wl,-soname,libtorch_cpu.so", "-o", "made.so"]
+        path = self._path("", command, ".so")
+        self._command = [
+            *(word for word in self._command if not word.startswith("-ltorch")),
+            "-Wl,--no-as-needed",
+            str(path),
+        ]
+        return _start(path, command, "made.so", "")
 
     def _path(self, text: str, command: list[str], suffix: str) -> Path:
         return self._folder / f"{digest(text, command, self._compiler, torch.__version__)}{suffix}"
 
 
-def _start(path: Path, command: list[str], made: str, text: str, after: Future[Path] | None = None) -> Future[Path]:
+def _start(path: Path, command: list[str], made: str, text: str, needs: Sequence[Future[Path]] = ()) -> Future[Path]:
     def run() -> Path:
         if not path.exists():
-            if after:
-                after.result()
+            for need in needs:
+                need.result()
             _compile(path, command, made, text)
         return path
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -68,8 +69,8 @@ class Generated(NamedTuple):
     dtypes: dict[str, str]  # of the wrapper's buffers
 
 
-def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], with_cpp: bool) -> Generated:
-    """Without ``with_cpp``, C++ kernels are written but not compiled."""
+def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) -> Generated:
+    """Unless the graph is ``on_gpu``, its C++ kernels are written but not compiled."""
     from torch._inductor import ir
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.compile_fx import compile_fx_inner
@@ -80,7 +81,7 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], with_cpp: bool
     thread, compile_kernel, dtypes = threading.get_ident(), AsyncCompile.cpp_pybinding, {}
 
     def skip_kernel(*args: Any, **kwargs: Any) -> Any:
-        return compile_kernel(*args, **kwargs) if with_cpp or threading.get_ident() != thread else None
+        return compile_kernel(*args, **kwargs) if on_gpu or threading.get_ident() != thread else None
 
     def note_dtypes(_: str) -> None:
         for name, buffer in V.graph.name_to_buffer.items() if threading.get_ident() == thread else ():
@@ -93,11 +94,23 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], with_cpp: bool
         mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel),
         mock.patch.object(GraphLowering, "save_output_code", note_dtypes),
         V.set_fake_mode(TracingContext.get().fake_mode),
-        leaving_cuda_alone(),
+        contextlib.nullcontext() if on_gpu else _asking_no_gpu(),
         torch.no_grad(),
     ):
         compiled: Any = compile_fx_inner(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
     return Generated(compiled.source_code, dict(compiled.constants or {}), dtypes)
+
+
+@contextlib.contextmanager
+def _asking_no_gpu() -> Iterator[None]:
+    """Each of these would start CUDA for a graph on the CPU: for a log, for the key of a cache, and to look for Triton."""
+    with (
+        mock.patch("torch._dynamo.repro.after_aot.save_graph_repro"),
+        mock.patch("torch._inductor.codecache.CacheBase.get_system", lambda: {"hash": "cpu"}),
+        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+        leaving_cuda_alone(),
+    ):
+        yield
 
 
 def cpp_command(source: str, links_torch: bool, precompiling: bool = False) -> tuple[list[str], str]:
@@ -107,7 +120,8 @@ def cpp_command(source: str, links_torch: bool, precompiling: bool = False) -> t
 
     options = CppTorchDeviceOptions(pick_vec_isa(), links_torch, "cpu", shared=True, precompiling=precompiling)
     builder = CppBuilder("made", source, options)
-    return shlex.split(builder.get_command_line()), builder.get_target_file_path()
+    quiet = ["-w", "-g0"]  # torch's headers raise hundreds of warnings, and line tables would name this machine's paths
+    return [*shlex.split(builder.get_command_line()), *quiet], builder.get_target_file_path()
 
 
 def scratch_folder() -> Path:
