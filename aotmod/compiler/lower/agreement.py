@@ -51,6 +51,15 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
+def _typical(tensor: torch.Tensor) -> float:
+    """The lower quartile of the sizes, which masks do not raise. But 1 - sigmoid(x) is only as exact as 1 is."""
+    sizes = sample(tensor).abs()
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    if not len(sizes):
+        return torch.finfo(tensor.dtype).eps
+    return max(float(sizes.kthvalue(len(sizes) // 4 + 1).values), 0.01 * min(float(sizes.max()), 1))
+
+
 class _Doubt:
     """The errors of one tensor's elements, and how large their worst and their mean may be."""
 
@@ -65,10 +74,7 @@ class _Doubt:
         wanted = self._wanted
         if not wanted.is_floating_point():
             return (wanted != other).float()
-        sizes = sample(wanted).abs()
-        sizes = sizes[(sizes > 0) & sizes.isfinite()]
-        typical = float(sizes.kthvalue(len(sizes) // 4 + 1).values) if len(sizes) else torch.finfo(wanted.dtype).eps
-        errors = (other - wanted).abs_().div_(wanted.abs().add_(typical)).nan_to_num_(math.inf, math.inf)
+        errors = (other - wanted).abs_().div_(wanted.abs().add_(_typical(wanted))).nan_to_num_(math.inf, math.inf)
         return errors.masked_fill_((other == wanted) | (other.isnan() & wanted.isnan()), 0)
 
     def is_settled(self) -> bool:

@@ -15,6 +15,7 @@ import torch._inductor.config
 import torch.fx
 from torch._guards import TracingContext
 from torch.utils._sympy import functions
+from torch.utils._triton import has_triton
 
 from .fx import leaving_cuda_alone
 
@@ -107,10 +108,13 @@ def _asking_no_gpu() -> Iterator[None]:
     with (
         mock.patch("torch._dynamo.repro.after_aot.save_graph_repro"),
         mock.patch("torch._inductor.codecache.CacheBase.get_system", lambda: {"hash": "cpu"}),
-        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+        mock.patch("torch._dynamo.device_interface.CudaInterface.is_available", staticmethod(lambda: False)),
         leaving_cuda_alone(),
     ):
-        yield
+        try:
+            yield
+        finally:
+            has_triton.cache_clear()
 
 
 def cpp_command(source: str, links_torch: bool, precompiling: bool = False) -> tuple[list[str], str]:
