@@ -161,14 +161,10 @@ def cpu_features() -> str:
     return " ".join(sorted(name for name, present in features.items() if present is True))
 
 
-def is_plain_gradient(tensor: torch.Tensor) -> bool:
+def is_plain_gradient(tensor: Any) -> bool:
     """Whether kernels can read the gradient's memory. A batched one, under vmap, has none."""
-    return type(tensor) is torch.Tensor and _C._has_storage(tensor) and not is_lazy(tensor)
-
-
-def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its values are not those in its memory."""
-    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    has_memory = type(tensor) is torch.Tensor and _C._has_storage(tensor) and not tensor._is_zerotensor()
+    return has_memory and not (tensor.is_conj() or tensor.is_neg())
 
 
 def functional_form() -> Any:

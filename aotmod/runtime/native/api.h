@@ -79,6 +79,7 @@ struct Call {
   virtual View input(int index, int dtype, bool take) = 0;
   virtual void check_layout(const View& input, Sizes size, Sizes stride) = 0;
   virtual void drop(int index) = 0;  // lets go of an input after its last use
+  virtual char* frame(size_t size) = 0;  // memory for the length of the call
   virtual void expect(double operations) = 0;  // lets other Python threads run, once the call is a long one
   virtual int threads() = 0;  // as many as torch would use now
   virtual View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) = 0;

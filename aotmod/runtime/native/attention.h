@@ -16,8 +16,6 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : sum * power;
 }
 
-inline Ints first_lanes(int64_t n) { return (Ints{EVEN_LANES} >> 1) < static_cast<int>(std::min<int64_t>(n, W)); }
-
 inline float total(Floats v) {
   UNROLLED for (int count = W; count > 1; count /= 2) v = fold(v, v);
   return v[0];

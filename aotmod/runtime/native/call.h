@@ -7,8 +7,11 @@ class PythonCall final : public Call {
 
   PyObject* inputs_;
   const int input_count_;
-  // Storages, since another thread may give a tensor new memory while the kernels read the old.
-  c10::SmallVector<c10::Storage, 32> storages_;
+  enum Use : char { kUnused, kShared, kTaken, kDropped };
+  c10::SmallVector<Use, 64> uses_;
+  // Once Python's lock is given up, another thread may give a tensor new memory while the kernels read the old.
+  std::vector<c10::Storage> held_;
+  std::vector<char> frame_;
   c10::SmallVector<at::TensorBase, 32> made_;
   c10::SmallVector<bool, 32> returned_;
   c10::SmallVector<c10::DataPtr, 16> scratch_;
@@ -27,15 +30,38 @@ class PythonCall final : public Call {
     if (unlocked_) PyEval_RestoreThread(std::exchange(unlocked_, nullptr));
   }
 
+  // This can run any Python code, so kernels may follow only if the storages are held.
+  void let_go() {
+    for (int i = 0; i < input_count_; i++) {
+      if (uses_[i] >= kTaken) uses_[i] = kUnused, PyList_SetItem(inputs_, i, Py_NewRef(Py_None));
+    }
+  }
+
+  [[gnu::noinline]] void unlock() {
+    held_.resize(input_count_);
+    for (int i = 0; i < input_count_; i++) {
+      if (uses_[i] == kShared || uses_[i] == kTaken) held_[i] = unpack(item(i)).storage();
+    }
+    let_go();
+    unlocked_ = PyEval_SaveThread();
+  }
+
+  static std::vector<char>& spare_frame() {
+    thread_local std::vector<char> memory;
+    return memory;
+  }
+
   void give(PyObject* object) {
     if (!object) throw std::bad_alloc();
     outputs_.push_back(object);
   }
 
  public:
-  explicit PythonCall(PyObject* inputs) : inputs_(inputs), input_count_(PyList_GET_SIZE(inputs)), storages_(input_count_) {}
+  explicit PythonCall(PyObject* inputs) : inputs_(inputs), input_count_(PyList_GET_SIZE(inputs)), uses_(input_count_, kUnused) {}
   ~PythonCall() {
     lock();
+    if (!frame_.empty()) frame_.swap(spare_frame());
+    let_go();
     for (PyObject* output : outputs_) Py_DECREF(output);
   }
   PyObject* result() { return lock(), steal_into_tuple(outputs_); }
@@ -49,7 +75,7 @@ class PythonCall final : public Call {
 
   View input(int index, int dtype, bool take) override {
     const at::TensorBase& t = unpack(item(index));
-    c10::TensorImpl* impl = t.unsafeGetTensorImpl();
+    const c10::TensorImpl* impl = t.unsafeGetTensorImpl();
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Conjugate, Key::Negative, Key::Functionalize});
     if (!impl->key_set().has(Key::CPU) || impl->key_set().has_any(kIndirect) || !impl->has_storage()) {
@@ -60,7 +86,7 @@ class PythonCall final : public Call {
     v.itemsize = t.itemsize(), v.owner = index, v.rank = t.dim();
     const int64_t *size = t.sizes().data(), *stride = t.strides().data();
     for (int dim = 0; dim < v.rank; dim++) v.size[dim] = size[dim], v.stride[dim] = stride[dim];
-    const c10::Storage& storage = storages_[index] = impl->unsafe_storage();
+    const c10::Storage& storage = impl->unsafe_storage();
     // A lazy clone shares its memory until someone asks to write, and kernels may.
     v.data = static_cast<char*>(storage.mutable_data());
     if (int64_t extent = bytes(v)) {
@@ -68,7 +94,7 @@ class PythonCall final : public Call {
       if (!v.data || start < 0 || uint64_t(add(start, extent)) > storage.nbytes()) refuse("an input's storage is too small for it");
       v.data += start;
     }
-    if (take) PyList_SetItem(inputs_, index, Py_NewRef(Py_None));
+    uses_[index] = take ? kTaken : kShared;
     return v;
   }
 
@@ -82,10 +108,19 @@ class PythonCall final : public Call {
     if (!sized || !(strided || empty)) refuse("an input has unexpected sizes or strides");
   }
 
-  void drop(int index) override { storages_[index] = {}; }
+  void drop(int index) override {
+    if (unlocked_) held_[index] = {};
+    else uses_[index] = kDropped;
+  }
+
+  char* frame(size_t size) override {
+    frame_.swap(spare_frame());
+    if (frame_.size() < size) frame_.resize(size);
+    return frame_.data();
+  }
 
   void expect(double operations) override {
-    if (!unlocked_ && (operations_ += operations) > kLong) unlocked_ = PyEval_SaveThread();
+    if (!unlocked_ && (operations_ += operations) > kLong) unlock();
   }
 
   int threads() override { return at::get_num_threads(); }
@@ -114,7 +149,7 @@ class PythonCall final : public Call {
     lock();
     int made = v.owner - input_count_;
     at::TensorBase t = made < 0 ? unpack(item(v.owner)) : made_[made];
-    const c10::Storage& storage = made < 0 ? storages_[v.owner] : made_[made].storage();
+    const c10::Storage& storage = made < 0 && !held_.empty() ? held_[v.owner] : t.storage();
     auto size = list(v.size, v.rank), stride = list(v.stride, v.rank);
     int64_t extent = bytes(v), start = extent ? v.data - static_cast<const char*>(storage.data()) : 0;
     if (start < 0 || uint64_t(start + extent) > storage.nbytes()) refuse("an output lies outside its storage");

@@ -52,16 +52,15 @@ class Failure {
   }
 };
 
-// A frame holds a driver's small buffers. Unless it is tiny it is on the heap, so that any thread's stack will do.
+// A frame holds a driver's small buffers. Unless it is tiny it is not on the stack, which may be small.
 template <typename Frame>
 inline void run_in(Call& call) {
   if constexpr (sizeof(Frame) <= 2048) {
     Frame frame;
     frame.run(call);
   } else {
-    std::unique_ptr<char[]> memory(new char[sizeof(Frame) + alignof(Frame)]);
-    char* aligned = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % alignof(Frame);
-    (new (aligned) Frame)->run(call);
+    char* memory = call.frame(sizeof(Frame) + alignof(Frame));
+    (new (memory + -reinterpret_cast<uintptr_t>(memory) % alignof(Frame)) Frame)->run(call);
   }
 }
 

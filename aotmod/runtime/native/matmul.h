@@ -35,11 +35,15 @@ constexpr int W = 4;
 typedef float Floats __attribute__((vector_size(4 * W)));
 typedef int Ints __attribute__((vector_size(4 * W)));
 
+inline Ints first_lanes(int64_t n) { return (Ints{EVEN_LANES} >> 1) < static_cast<int>(std::min<int64_t>(n, W)); }
+
 // The first n floats, then zeros.
 inline Floats load(const float* from, int64_t n = W) {
   Floats v = {};
 #ifdef __AVX512F__
   if (n < W) return __builtin_ia32_loadups512_mask(from, v, (1u << n) - 1);
+#elif defined(__AVX2__)
+  if (n < W) return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(from), first_lanes(n));
 #endif
   n < W ? std::memcpy(&v, from, 4 * n) : std::memcpy(&v, from, sizeof v);
   return v;
@@ -48,6 +52,8 @@ inline Floats load(const float* from, int64_t n = W) {
 inline void store(float* to, Floats v, int64_t n = W) {
 #ifdef __AVX512F__
   if (n < W) return __builtin_ia32_storeups512_mask(to, v, (1u << n) - 1);
+#elif defined(__AVX2__)
+  if (n < W) return __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(to), first_lanes(n), v);
 #endif
   n < W ? std::memcpy(to, &v, 4 * n) : std::memcpy(to, &v, sizeof v);
 }
@@ -202,10 +208,11 @@ inline Matrix last_two(const View& v, int64_t offset) {
   return last_two(v, offset, v.size[v.rank - 2], v.size[v.rank - 1]);
 }
 
-inline double matmul_work(const View& out, const View& a) { return double(bytes(out) / 4) * a.size[a.rank - 1]; }
+inline double matmul_work(const View& out, const View& a) {
+  return double(out.size[0]) * out.size[1] * (out.rank == 3 ? out.size[2] : 1) * a.size[a.rank - 1];
+}
 
 inline void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) {
-  if (!bytes(out)) return;
   int64_t batches = out.rank == 3 ? out.size[0] : 1;
   for_each(batches, matmul_work(out, a) > (1 << 17) && batches >= at::get_num_threads(), [&](int64_t i) {
     auto offset = [&](const View& v) { return v.rank == 3 && v.size[0] > 1 ? i * v.stride[0] : 0; };

@@ -83,7 +83,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
                 ctx.maybe_clear_saved_tensors()
                 ctx.spare = ctx.copies = None
             values += laid_out
-            if all(g is not None and torch_api.is_plain_gradient(g) for g in laid_out):
+            if all(map(torch_api.is_plain_gradient, laid_out)):
                 return no_gradients + tuple(run_backward(values))
             return no_gradients + reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
 
