@@ -137,10 +137,11 @@ def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
             time.sleep(0.2)  # those of the check are ending
             return len(os.listdir("/proc/self/task")) - threading.active_count()
 
-        small, before = aotmod.compile(lambda x: x * 2 + 1, dynamic=True, strict=True), tasks()
-        small(torch.ones(64, 256))
+        small, before = aotmod.compile(lambda x, w: (x * 2 + 1, x[:1] @ w.t()), dynamic=True, strict=True), tasks()
+        w = torch.empty(256, 256).normal_()
+        small(torch.ones(64, 256), w)
         found["threads for a small call"] = tasks() - before
-        small(torch.ones(640, 256))
+        small(torch.ones(640, 256), w)
         found["threads for a large call"] = tasks() - before
 
         def deep(x, w):

@@ -58,6 +58,17 @@ def test_a_failed_or_killed_compiler_spoils_no_later_build(cache, monkeypatch, s
     assert is_fused(run_sine(gain))
 
 
+def test_a_library_that_was_cut_short_is_compiled_again(monkeypatch):
+    from aotmod.compiler.lower import toolchain
+
+    libraries, real = [], toolchain.Toolchain.kernels
+    monkeypatch.setattr(toolchain.Toolchain, "kernels", lambda *args: libraries.append(real(*args)) or libraries[-1])
+    run_sine(0.125)
+    os.truncate(libraries[0].result(), 100)
+    aotmod.reset()
+    assert is_fused(run_sine(0.125))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_during_another_threads_build_leaves_the_child_able_to_build():
     inside = threading.Event()

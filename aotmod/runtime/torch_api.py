@@ -71,7 +71,7 @@ def changed_inductor_settings() -> dict[str, Any]:
     unset, changed = torch.utils._config_module._UNSET_SENTINEL, {}
     for name, entry in config._config.items() if config else ():
         value = entry.user_override.get() if isinstance(entry.user_override, ContextVar) else entry.user_override
-        if value is not unset and value != entry.default:
+        if value is not unset and value != entry.default and name != "compile_threads":  # Inductor assigns that
             changed[name] = value
     return changed
 

@@ -60,7 +60,7 @@ class Toolchain:
         return _start(Path(f"{header}{Path(made).suffix}"), command, made, "")
 
     def _stand_in_for_torch(self) -> Future[Path]:
-        """Reading torch's symbols takes the linker as long as compiling takes, and all it needs is the library's name."""
+        """The linker needs only the name of torch's library, and reading its symbols would double a build."""
         command = [self._command[0], "-shared", "main.cpp", "-Wl,-soname,libtorch_cpu.so", "-o", "made.so"]
         path = self._path("", command, ".so")
         self._command = [
@@ -76,7 +76,7 @@ class Toolchain:
 
 def _start(path: Path, command: list[str], made: str, text: str, needs: Sequence[Future[Path]] = ()) -> Future[Path]:
     def run() -> Path:
-        if not path.exists():
+        if not _is_whole(path):
             for need in needs:
                 need.result()
             _compile(path, command, made, text)
@@ -101,4 +101,14 @@ def _compile(path: Path, command: list[str], made: str, text: str) -> None:
             first = re.search(r"error: .*", done.stderr)
             cause = first[0] if first else done.stderr.strip()[-200:] or f"exit status {done.returncode}"
             raise CompilerError(f"{command[0]} says {cause}\n{done.stderr}")
+        _receipt(path, Path(folder, made).stat().st_size).touch()
         os.replace(Path(folder, made), path)
+
+
+def _receipt(path: Path, size: int) -> Path:
+    return path.with_name(f"{path.name}.{size}")
+
+
+def _is_whole(path: Path) -> bool:
+    """A crash of the machine can cut short even a file that was renamed into place."""
+    return path.exists() and _receipt(path, path.stat().st_size).exists()

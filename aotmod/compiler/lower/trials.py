@@ -111,7 +111,7 @@ class Trials:
                 spec, number_symbols(self._graph.hints)
             )
             if real is not None and fits and not (random and index in small and is_inexact(real)):
-                tensors.append(real)
+                tensors.append(copy_exactly(real) if index in small else real)  # another thread may be training it
             else:
                 tensors.append(self._made_up(spec, scope, real, signed))
         return Trial(name, symbols, tensors, small)

@@ -104,7 +104,7 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
 
 @contextlib.contextmanager
 def _asking_no_gpu() -> Iterator[None]:
-    """Each of these would start CUDA for a graph on the CPU: for a log, for the key of a cache, and to look for Triton."""
+    """These would start CUDA for a graph on the CPU: for a log, for a cache's key, and to look for Triton."""
     with (
         mock.patch("torch._dynamo.repro.after_aot.save_graph_repro"),
         mock.patch("torch._inductor.codecache.CacheBase.get_system", lambda: {"hash": "cpu"}),

@@ -1,4 +1,4 @@
-"""Has ``interpolate`` recorded as ATen's operators. torch's Python versions of them pick other pixels at some scales."""
+"""Has ``interpolate`` recorded as ATen's operators. Their Python versions pick other pixels at some scales."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ struct Call {
   virtual void drop(int index) = 0;  // lets go of an input after its last use
   virtual char* frame(size_t size) = 0;  // memory for the length of the call
   virtual void expect(double operations) = 0;  // lets other Python threads run, once the call is a long one
-  virtual int threads() = 0;  // as many as torch would use now
+  virtual int threads() = 0;  // for work on which eager starts threads: as many as it would
   virtual View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) = 0;
   virtual View scratch(Sizes size, Sizes stride, int64_t itemsize) = 0;
   virtual void release(const View& scratch) = 0;

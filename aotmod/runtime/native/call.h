@@ -123,7 +123,7 @@ class PythonCall final : public Call {
     if (!unlocked_ && (operations_ += operations) > kLong) unlock();
   }
 
-  int threads() override { return at::get_num_threads(); }
+  int threads() override { return has_team() = true, at::get_num_threads(); }
 
   View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) override {
     made_.push_back(at::detail::empty_strided_cpu(size, stride, c10::ScalarType(dtype)));

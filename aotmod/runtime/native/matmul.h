@@ -188,13 +188,17 @@ inline void product(Matrix c, Matrix a, Matrix b, float alpha, bool add) {
   int64_t weights = b.rows * b.columns, work = c.rows * weights;
   bool dots = b.transposed().row_major() && (!b.row_major() || b.columns == 1);
   bool small = work <= (1 << 17) || (dots ? c.rows <= 8 : c.rows <= 4 && weights <= (1 << 16));
+  // For one row, BLAS starts threads on some CPUs only. So leave that choice to it, or do without.
+  bool alone = c.rows == 1 && weights >= (1 << 16) && at::get_num_threads() > 1 && !has_team();
+  if (alone && weights >= (1 << 20)) small = false;
   bool fits_blas = std::max({a.row_step, a.column_step, b.row_step, b.column_step, c.row_step, c.rows, weights}) < (1LL << 31);
   if (!small && sgemm_ && fits_blas) {
+    if (c.rows > 1) has_team() = true;
     return by_blas(c, a.row_major() || a.transposed().row_major() ? a : packed(a, memory_a), b, alpha, add);
   }
   if (!dots) return by_rows(c, a, b, alpha, add);
   if (a.columns > 1 && a.column_step != 1) a = packed(a, memory_a);
-  bool parallel = weights >= (1 << 16);
+  bool parallel = weights >= (1 << 16) && !alone;
   (c.rows == 1 ? by_dots<1> : c.rows == 2 ? by_dots<2> : by_dots<4>)(c, a, b, alpha, add, parallel);
 }
 

@@ -10,10 +10,18 @@ int get_num_threads();
 
 namespace aotmod {
 
+// Whether this thread has done work for which eager starts threads. Once they exist, using them costs nobody anything,
+// but a forked child hangs on threads that its parent started.
+inline bool& has_team() {
+  thread_local bool started = false;
+  return started;
+}
+
 // The body gets a range of indices.
 template <typename Body>
 inline void for_ranges(int64_t count, bool worth_threads, Body body) {
   if (!worth_threads || count < 2) return body(0, count);
+  has_team() = true;
   struct Job {
     Body& body;
     std::atomic<bool> failed{false};
