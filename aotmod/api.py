@@ -18,11 +18,11 @@ from . import stacks, twin
 from .dispatch import catalog, process
 from .dispatch import site as dispatch
 from .dispatch.site import Site
-from .dispatch.variants import Caller
+from .dispatch.variants import Callee
 from .options import Options
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
-from .plan.paths import label
+from .plan.paths import Call, label
 from .runtime.run import graphs
 from .store import archive, fingerprint
 
@@ -99,21 +99,15 @@ def _compile_module(module: nn.Module, options: Options) -> nn.Module:
     return stack
 
 
-def call_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """(fn, self, args, kwargs), as a site gets them for a call of ``target``, compiled or not."""
+def call_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """What a site gets for a call of ``target``, compiled or not."""
     if isinstance(target, nn.Module):
-        own = twin.own_forward(target)
-        return (
-            (own, None, args, kwargs)
-            if own
-            else (twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)
-        )
-    function = twin.uncompiled(target)
-    return (
-        (function, args[0], args[1:], kwargs)
-        if args and isinstance(args[0], nn.Module)
-        else (function, None, args, kwargs)
-    )
+        if own := twin.own_forward(target):
+            return Call(own, None, args, kwargs)
+        return Call(twin.uncompiled(twin.original_class(target).forward), target, args, kwargs)
+    if args and isinstance(args[0], nn.Module):
+        return Call(twin.uncompiled(target), args[0], args[1:], kwargs)
+    return Call(twin.uncompiled(target), None, args, kwargs)
 
 
 def _build_ahead(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -125,7 +119,7 @@ def _build_ahead(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             if isinstance(compiled, nn.Sequential) or _same_shape(following, args):
                 args = following
         return args
-    variant = site.prepare(*call_for(compiled, args, kwargs))
+    variant = site.prepare(call_for(compiled, args, kwargs))
     if not (variant and variant.plan.example and args):
         return args
     spec, requires_grad = variant.plan.example
@@ -145,7 +139,7 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
         raise TypeError(f"module must be an nn.Module or a function, not {module!r:.80}")
     call, tracer = call_for(module, args, kwargs), process.compiler("trace.tracer")
     with process.lock:
-        traced = tracer.Traced(call, tracer.History(dynamic=False), promote=False)
+        traced = tracer.trace(call, tracer.History(dynamic=False), promote=False)
         process.counts["traces"] += 1
         if traced.error is not None:
             tracer.raise_eagers_error(call, traced.error)
@@ -155,18 +149,18 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
         return process.compiler("graph.listing").lifted_graph(traced.computation, paths, traced.inputs)
 
 
-def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Caller]]:
+def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Callee]]:
     """Each compiled layer or function in ``compiled``: its name, its site, and what the site knows of it."""
     if isinstance(compiled, nn.Module):
         for name, module in compiled.named_modules():
             forward = twin.original_class(module).forward
             if site := twin.site_of(module) or twin.site_of(forward):
-                caller = site.callers.get(id(module)) or site.callers.get(id(twin.own_forward(module)))
-                yield name or type(module).__name__, site, caller or Caller()
+                callee = site.callees.get(id(module)) or site.callees.get(id(twin.own_forward(module)))
+                yield name or type(module).__name__, site, callee or Callee()
     elif site := twin.site_of(compiled):
-        own = site.callers.get(id(twin.uncompiled(compiled)))
-        for caller in [own] if own else list(site.callers.values()) or [Caller()]:
-            yield site.title, site, caller
+        own = site.callees.get(id(twin.uncompiled(compiled)))
+        for callee in [own] if own else list(site.callees.values()) or [Callee()]:
+            yield site.title, site, callee
 
 
 def save(compiled: Any, path: str | os.PathLike[str]) -> None:
@@ -175,9 +169,9 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
     with process.lock:
         parts = list(compiled_parts(compiled))
         variants: dict[int, tuple[str, Any]] = {}
-        for name, site, caller in parts:  # a layer also has the buckets that were built through its other twins
-            fn, owner, *_ = call_for(layers.get(name, compiled), (), {})
-            found = (v for v in site.variants if v.executable and (v in caller.variants or v.serves(fn, owner)))
+        for name, site, callee in parts:  # a layer also has the buckets that were built through its other twins
+            call = call_for(layers.get(name, compiled), (), {})
+            found = (v for v in site.variants if v.executable and (v in callee.variants or v.serves(call.fn, call.owner)))
             variants |= {id(variant): (site.name, variant) for variant in found}
     if not variants:
         state = (

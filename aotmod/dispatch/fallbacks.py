@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..plan.errors import Fallback
+from ..plan.paths import Call
 from ..runtime.call.describe import definition
 from . import process
 
 
-def unsteady(call: tuple[Any, ...]) -> Fallback:
+def unsteady(call: Call) -> Fallback:
     cause = "reads something that changes by itself, or in another thread"
-    return Fallback(cause, "Read it outside, and pass it as an argument.", *definition(call[0]))
+    return Fallback(cause, "Read it outside, and pass it as an argument.", *definition(call.fn))
 
 
-def backend_failed(what: str, error: Exception, call: tuple[Any, ...]) -> Fallback:
+def backend_failed(what: str, error: Exception, call: Call) -> Fallback:
     summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-    return Fallback(f"{what} ({summary})", 'Try backend="aten".', *definition(call[0]))
+    return Fallback(f"{what} ({summary})", 'Try backend="aten".', *definition(call.fn))
 
 
 def unsupported(problem: str) -> Fallback:

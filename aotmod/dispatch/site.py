@@ -16,12 +16,12 @@ import torch
 from ..options import Options
 from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
+from ..plan.paths import Call
 from ..runtime import torch_api
 from ..runtime.call.checks import device_state
-from ..runtime.call.variant import MISS, Call, Variant
-from ..runtime.run import loop
+from ..runtime.call.variant import MISS, Generated, Variant
 from . import catalog, fallbacks, process
-from .variants import Caller
+from .variants import Callee
 
 log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
@@ -35,10 +35,6 @@ def site_for(name: str, options: Options) -> Site:
 def reset() -> None:
     for site in _sites.values():
         site.clear()
-
-
-def run_eagerly(fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return fn(*args, **kwargs) if owner is None else fn(owner, *args, **kwargs)
 
 
 class _MissAlways(torch.overrides.TorchFunctionMode):
@@ -67,50 +63,52 @@ class Site:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.title = name.partition(":")[2].rpartition("<locals>.")[2]
-        self.calls: dict[int, Call] = {}  # by the id of a caller: what the hit path calls
-        self.callers: dict[int, Caller] = {}
+        self.calls: dict[int, Generated] = {}  # by the id of a callee: what the hit path calls
+        self.callees: dict[int, Callee] = {}
         self.variants: list[Variant] = []
         self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
         self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def clear(self) -> None:
         self.calls.clear()
-        self.callers, self.variants, self._candidates = {}, [], {}
+        self.callees, self.variants, self._candidates = {}, [], {}
 
     def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hit = self.calls.get(id(fn if owner is None else owner))
         if hit and (result := hit(fn, owner, args, kwargs)) is not MISS:
             return result
-        return self.miss(fn, owner, args, kwargs)
+        return self.miss(Call(fn, owner, args, kwargs))
 
-    def miss(self, *call: Any) -> Any:
+    def miss(self, call: Call) -> Any:
         if torch_api.problem:
             self._report(fallbacks.unsupported(torch_api.problem), call)
-            return run_eagerly(*call)
-        if _bypassed.get() or loop.tracer.get() or torch_api.other_tracer_active():
-            return run_eagerly(*call)  # to become part of that graph
+            return call.run_eagerly()
+        if _bypassed.get() or torch_api.other_tracer_active() or torch_api.fx_tracing():
+            return call.run_eagerly()  # to become part of that graph
         if _disabled():
             process.counts["eager_calls"] += 1
-            return run_eagerly(*call)
-        for contended in (False, True):
-            with process.lock:
-                if torch_api.fx_tracing():  # its flag is global, and another thread's trace raises it too
-                    break
+            return call.run_eagerly()
+        for last_try in (False, True):  # another thread may change what was read, between the trace and the call
+            # Past its limit a callee needs no trace, so it does not wait for another thread's.
+            limit = self.callee(call).limit
+            if not process.lock.acquire(blocking=limit is None):
+                self._report(limit, call)
+                break
+            try:
                 found, error = self._find(call, ahead=False)
-                fallback = found if isinstance(found, Fallback) else found.fallback
-                # While another thread traces, classes differ from what the guards expect. The lock keeps it out.
-                if contended and not fallback and (result := found.call(*call)) is not MISS:
-                    return result
+            finally:
+                process.lock.release()
             if error is not None:
                 return self._after_error(found, call)
-            if fallback or contended:
+            fallback = found if isinstance(found, Fallback) else found.fallback
+            if not fallback and (result := found.call(*call)) is not MISS:
+                return result
+            if fallback or last_try:
                 self._report(fallback or fallbacks.unsteady(call), call)
                 break
-            if (result := found.call(*call)) is not MISS:
-                return result
-        return run_eagerly(*call)
+        return call.run_eagerly()
 
-    def prepare(self, *call: Any) -> Variant | None:
+    def prepare(self, call: Call) -> Variant | None:
         """Build for a call without making it."""
         if _disabled() or torch_api.problem:
             return None
@@ -123,33 +121,33 @@ class Site:
             self._announce(fallback)
         return None if fallback else found
 
-    def caller(self, fn: Any, owner: Any) -> Caller:
-        key = fn if owner is None else owner
-        if id(key) not in self.callers:
-            self.callers[id(key)] = Caller()
+    def callee(self, call: Call) -> Callee:
+        key = call.callee
+        if id(key) not in self.callees:
+            self.callees[id(key)] = Callee()
             try:
                 weakref.finalize(key, self._forget, id(key)).atexit = False
             except TypeError:  # it takes no weak references, so its entry stays
                 pass
-        return self.callers[id(key)]
+        return self.callees[id(key)]
 
     def _forget(self, key: int) -> None:
         self.calls.pop(key, None)
-        for variant in self.callers.pop(key, Caller()).variants:
+        for variant in self.callees.pop(key, Callee()).variants:
             variant.forget(key)
 
-    def _find(self, call: tuple[Any, ...], ahead: bool) -> tuple[Any, Exception | None]:
+    def _find(self, call: Call, ahead: bool) -> tuple[Any, Exception | None]:
         """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
         if transform := torch_api.transform():
             repair = "It must see each operator. Use the original module there."
             return Fallback(f"is called under {transform}", repair, *fallbacks.caller_place()), None
-        caller = self.caller(*call[:2])
-        variant = next((v for v in (*caller.variants, *reversed(self.variants)) if v.fits(*call)), None)
+        callee = self.callee(call)
+        variant = next((v for v in (*callee.variants, *reversed(self.variants)) if v.fits(call)), None)
         try:
-            if variant is None and not ahead and (fallback := caller.past_limit(call[0])):
+            if variant is None and not ahead and (fallback := callee.past_limit(call.fn)):
                 return fallback, None
             variant, error = (
-                (known, None) if (known := variant or self._from_library(call)) else self._trace(caller, call, ahead)
+                (known, None) if (known := variant or self._from_catalog(call)) else self._trace(callee, call, ahead)
             )
         except process.UnsupportedTorch as problem:
             return fallbacks.unsupported(str(problem)), None
@@ -157,17 +155,17 @@ class Site:
             self._adopt(variant, call)
         return variant, error
 
-    def _adopt(self, variant: Variant, call: tuple[Any, ...]) -> None:
-        caller = self.caller(*call[:2])
+    def _adopt(self, variant: Variant, call: Call) -> None:
+        callee = self.callee(call)
         if variant not in self.variants:
-            variant.changes = variant.plan.changes_since([v.plan for v in caller.variants or self.variants[-8:]])
+            variant.changes = variant.plan.changes_since([v.plan for v in callee.variants or self.variants[-8:]])
             log.info("%s has a new variant: %s", self.title, "; ".join(variant.changes[:3]) or "its first")
             self.variants.append(variant)
-        if variant not in caller.variants:
-            caller.variants.append(variant)
-        self.calls[id(call[0] if call[1] is None else call[1])] = caller.call if caller.variants[1:] else variant.call
+        if variant not in callee.variants:
+            callee.variants.append(variant)
+        self.calls[id(call.callee)] = callee.call if callee.variants[1:] else variant.call
 
-    def _from_library(self, call: tuple[Any, ...]) -> Variant | None:
+    def _from_catalog(self, call: Call) -> Variant | None:
         """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
         for plan in catalog.known_plans(self.name, self.options):
             if plan.state["grad mode"] == torch.is_grad_enabled():
@@ -178,7 +176,7 @@ class Site:
                     return variant
         return None
 
-    def _attach(self, variant: Variant, call: tuple[Any, ...], computation: Any = None) -> bool:
+    def _attach(self, variant: Variant, call: Call, computation: Any = None) -> bool:
         plan = variant.plan
         inputs = variant.probe(*call)
         try:
@@ -199,24 +197,24 @@ class Site:
         variant.fallback = fallback
         variant.attach(None, functools.partial(self._eagerly, variant))
 
-    def _trace(self, caller: Caller, call: tuple[Any, ...], ahead: bool) -> tuple[Variant, Exception | None]:
-        tracer, owner = process.compiler("trace.tracer"), call[1]
+    def _trace(self, callee: Callee, call: Call, ahead: bool) -> tuple[Variant, Exception | None]:
+        tracer, owner = process.compiler("trace.tracer"), call.owner
         family = digest([tuple(p.shape) for p in _plain_parameters(owner)])
         history = tracer.History(self.options.dynamic)
         for variant in self.variants:
-            if (own := variant in caller.variants) or variant.plan.family == family:
+            if (own := variant in callee.variants) or variant.plan.family == family:
                 history.learn(variant.plan, own)
-        traced = tracer.Traced(call, history, promote=owner is not None and len(self.layers) != 1)
+        traced = tracer.trace(call, history, promote=owner is not None and len(self.layers) != 1)
         process.counts["traces"] += 1
         plan = traced.plan
         plan.family = family
         plan.state |= device_state(traced.computation) if traced.computation else {}
-        for earlier in caller.traced:
+        for earlier in (known.plan for known in self.variants):  # a sibling's too, so that the others share this
             if earlier.fallback and earlier.fallback == plan.fallback:
                 plan.ignore_numbers_unlike(earlier)
         variant = Variant(plan, self.title)
         if not ahead and traced.error is None:
-            caller.traced.append(plan)
+            callee.traced.append(plan)
         if plan.fallback or variant.probe(*call) is MISS:
             self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
         else:
@@ -224,30 +222,31 @@ class Site:
             catalog.keep_plan(self.name, self.options, plan)
         return variant, traced.error
 
-    def _after_error(self, variant: Variant, call: tuple[Any, ...]) -> Any:
+    def _after_error(self, variant: Variant, call: Call) -> Any:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
-        result = run_eagerly(*call)
+        result = call.run_eagerly()
         with process.lock:
-            self.caller(*call[:2]).traced.append(variant.plan)
+            self.callee(call).traced.append(variant.plan)
             self._adopt(variant, call)
         self._report(variant.fallback, call)
         return result
 
-    def _eagerly(self, variant: Variant, error: Exception | None, *call: Any) -> Any:
+    def _eagerly(self, variant: Variant, error: Exception | None, *parts: Any) -> Any:
+        call = Call(*parts)
         if error is None:
             self._report(variant.fallback, call)
-            return run_eagerly(*call)
+            return call.run_eagerly()
         try:
-            result = run_eagerly(*call)
+            result = call.run_eagerly()
         except Exception as eagers:
             raise eagers from eagers.__cause__
         self._report(fallbacks.backend_failed("failed in its kernels", error, call), call, error)
         return result
 
-    def _report(self, fallback: Any, call: tuple[Any, ...], error: Exception | None = None) -> None:
+    def _report(self, fallback: Any, call: Call, error: Exception | None = None) -> None:
         self._announce(fallback, error)
         process.counts["eager_calls"] += 1
-        self.caller(*call[:2]).fallbacks[fallback] += 1
+        self.callee(call).fallbacks[fallback] += 1
 
     def _announce(self, fallback: Fallback, error: Exception | None = None) -> None:
         message = _message(fallback, self.title if fallback.line else "Every compiled call")

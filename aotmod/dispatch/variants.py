@@ -9,22 +9,22 @@ from ..plan.errors import SCAN_REPAIR, Fallback
 from ..plan.model import Plan
 from ..runtime import torch_api
 from ..runtime.call.describe import definition
-from ..runtime.call.variant import MISS, Call, Variant
+from ..runtime.call.variant import MISS, Generated, Variant
 
 MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
 MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
 RETRY_EVERY = 256  # eager calls, once that many traces have all failed
 
 
-class Caller:
+class Callee:
     """What a site knows of one layer, or of one function."""
 
     def __init__(self) -> None:
         self.variants: list[Variant] = []  # in order of first use
         self.traced: list[Plan] = []
         self.fallbacks: collections.Counter[Fallback] = collections.Counter()
-        self._limit: Fallback | None = None
-        self._latest: Call = lambda *_: MISS
+        self.limit: Fallback | None = None
+        self._latest: Generated = lambda *_: MISS
 
     def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A checkpoint's recomputation must take the variant that its forward took: the earliest that fits."""
@@ -39,8 +39,8 @@ class Caller:
 
     def past_limit(self, fn: Any) -> Fallback | None:
         """Why there will be no further trace, if there will not."""
-        if self._limit:
-            return self._limit
+        if self.limit:
+            return self.limit
         built, failed = ([plan for plan in self.traced if bool(plan.fallback) is kind] for kind in (False, True))
         if len(failed) >= MAX_VARIANTS and self.traced[-1].fallback and self.fallbacks.total() % RETRY_EVERY:
             return self.traced[-1].fallback
@@ -48,12 +48,12 @@ class Caller:
         if len(built) >= MAX_VARIANTS or len(loops) >= MAX_UNROLLED:
             changes = "; ".join(built[-1].changes_since(built[:-1])[:2]) or "its inputs"
             if len(loops) >= MAX_UNROLLED:
-                self._limit = Fallback(
+                self.limit = Fallback(
                     f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *loops.popitem()[1]
                 )
             else:
                 cause = f"has reached the limit of {MAX_VARIANTS} variants, because this keeps changing: {changes}"
-                self._limit = Fallback(
+                self.limit = Fallback(
                     cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *definition(fn)
                 )
-        return self._limit
+        return self.limit

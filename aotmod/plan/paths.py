@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .constants import MISSING, decode
 
@@ -15,12 +16,30 @@ FN, SELF, ARGS, KWARGS = range(4)
 ROOTS = ("fn", "self", "args", "kwargs")
 
 
+class Call(NamedTuple):
+    """One call of compiled code, and the roots of its paths. ``owner`` is the module, or None for a function."""
+
+    fn: Any
+    owner: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def callee(self) -> Any:
+        """The layer or function whose variants the call tries first."""
+        return self.fn if self.owner is None else self.owner
+
+    def run_eagerly(self) -> Any:
+        return self.fn(*self.args, **self.kwargs) if self.owner is None else self.fn(self.owner, *self.args, **self.kwargs)
+
+
 @dataclass
 class Read:
     """One step from an earlier read, and the guard on the value found there.
 
     Guards: ``const`` (equals ``expect``), ``pin`` (a class, code or operator that ``expect`` describes), ``same``
-    (is read number ``expect``), ``kind`` (has the built-in type ``expect``), ``tensor``, or none.
+    (is read number ``expect``), ``kind`` (has the built-in type ``expect``), ``tensor``, ``present`` (is not
+    MISSING), or none.
     """
 
     parent: int
@@ -30,37 +49,51 @@ class Read:
     expect: Any = None
 
 
-# Each step as the Python that takes it: {0} is the parent's value and {1} the argument.
+class Step(NamedTuple):
+    """In ``source`` and ``label``, {0} is the parent, {1} the argument as Python, and {2} the argument as a name."""
+
+    source: str
+    label: str = ""  # as a user would write it, if that is not the source
+    native: str = ""  # the kind in runtime/native/held.h that takes it with no Python run
+
+
+# Stored plans name these, so each keeps its meaning, even if no trace takes it any more.
 STEPS = {
-    "module": "modules.get({1}, MISSING)",
-    "import": "modules.get({1}) or import_module({1})",  # one that forward itself makes
-    "object": "objects[{1}]",  # nothing leads to it, so its plan cannot leave this process
-    "type": "type({0})",
-    "vars": "{0}.__dict__",
-    "field": "getattr({0}, {1})",  # of a built-in type: runs no Python
-    "getattr": "getattr({0}, {1}, MISSING)",
-    "slot": "slot({0}, {1})",
-    "lookup": "lookup({0}, {1})",
-    "item": "get({0}, {1}, MISSING)",
-    "item_at": "get({0}, {1}, MISSING)",
-    "has": "contains({0}, {1})",
-    "has_at": "contains({0}, {1})",
-    "member": "{1} in {0}",
-    "index": "{0}[{1}]",
-    "index_at": "{0}[{1}]",
-    "len": "len({0})",
-    "bool": "bool({0})",
-    "keys": "tuple({0})",
-    "contents": "contents({0})",
-    "cell": "cell({0})",
-    "call": "{0}()",
-    "context": "context({0})",
-    "call_with": "{0}({1})",
-    "id": "id({0})",
-    "plain": "is_plain_tensor({0})",
-    "rules": "operator_rules({0})[1]",
-    "itself": "{0}",
-    "nothing": "None",
+    "module": Step("modules.get({1}, MISSING)", "{2}", "module"),
+    "import": Step("modules.get({1}) or import_module({1})", "{2}", "module"),  # one that forward itself makes
+    "object": Step("objects[{1}]", "object {1}"),  # nothing leads to it, so its plan cannot leave this process
+    "type": Step("type({0})", native="type"),
+    "vars": Step("{0}.__dict__", "vars({0})", "vars"),
+    "state": Step("own_attribute({0}, '__dict__')", "vars({0})", "vars"),  # past a __getattribute__
+    "field": Step("getattr({0}, {1})", "{0}.{2}", "field"),  # one that holds an object: runs no Python
+    "getattr": Step("getattr({0}, {1}, MISSING)", "{0}.{2}"),
+    "slot": Step("slot({0}, {1})", "{0}.{2}"),
+    "lookup": Step("lookup({0}, {1})", "{0}.{2}", "lookup"),
+    "item": Step("get({0}, {1}, MISSING)", "{0}[{1}]", "item"),
+    "item_at": Step("get({0}, {1}, MISSING)", "{0}[{1}]"),
+    "has": Step("contains({0}, {1})", "({1} in {0})", "has"),
+    "has_at": Step("contains({0}, {1})", "({1} in {0})"),
+    "member": Step("{1} in {0}", "({1} in {0})"),
+    "index": Step("{0}[{1}]", native="index"),
+    "index_at": Step("{0}[{1}]"),
+    "len": Step("len({0})", native="len"),
+    "bool": Step("bool({0})"),
+    "keys": Step("tuple({0})", "keys({0})", "keys"),
+    "contents": Step("contents({0})"),
+    "cell": Step("cell({0})", native="cell"),
+    "context": Step("context({0})", "{0}.get()"),
+    "context_if_set": Step("{0}.get(MISSING)", "{0}.get()"),
+    "call": Step("{0}()"),
+    "call_with": Step("{0}({1})"),
+    "bind": Step("partial({0}, {1})"),
+    "bind_at": Step("partial({0}, {1})"),
+    "bind_named": Step("partial({0}, **dict({1}))"),
+    "covers_at": Step("issubclass({1}, {0})"),
+    "id": Step("id({0})"),
+    "plain": Step("is_plain_tensor({0})"),
+    "rules": Step("operator_rules({0})[1]", "rules({0})"),
+    "itself": Step("{0}"),
+    "nothing": Step("None"),
 }
 
 
@@ -137,6 +170,8 @@ HELPERS = {
     "MISSING": MISSING,
     "modules": sys.modules,
     "import_module": importlib.import_module,
+    "partial": functools.partial,
+    "own_attribute": object.__getattribute__,
     "get": dict.get,
     "contains": dict.__contains__,
     **{helper.__name__: helper for helper in (lookup, slot, cell, context, contents)},
@@ -151,23 +186,22 @@ def label(reads: Sequence[Read], index: int) -> str:
     read = reads[index]
     if read.step in ROOTS:
         return read.step
-    if read.step in _NAMED:
-        return str(read.arg)
     parent = reads[read.parent]
-    key = label(reads, read.arg) if keyed_by_read(read.step) else repr(decode(read.arg))
     if read.step == "item" and isinstance(read.arg, str):
-        if parent.step == "vars":
+        if is_attribute(reads, index):
             return f"{label(reads, parent.parent)}.{read.arg}"
         if parent.step == "field" and parent.arg == "__globals__":
             return f"global {read.arg}"
-        if parent.step == "item" and parent.arg in _MODULE_STORES and reads[parent.parent].step == "vars":
+        if parent.arg in _MODULE_STORES and is_attribute(reads, read.parent):
             return f"{label(reads, reads[parent.parent].parent)}.{read.arg}"
-    base = label(reads, read.parent)
-    if read.step in ("field", "getattr", "slot", "lookup"):
-        return f"{base}.{read.arg}"
-    if read.step.startswith(("item", "index")):
-        return f"{base}[{key}]"
-    return f"({key} in {base})" if read.step in ("has", "has_at", "member") else f"{read.step}({base})"
+    key = label(reads, read.arg) if keyed_by_read(read.step) else repr(decode(read.arg))
+    step = STEPS[read.step]
+    return (step.label or step.source).format("" if read.step in _NAMED else label(reads, read.parent), key, read.arg)
+
+
+def is_attribute(reads: Sequence[Read], index: int) -> bool:
+    """Whether the read is of an entry of some object's ``__dict__``."""
+    return reads[index].step == "item" and reads[reads[index].parent].step in ("vars", "state")
 
 
 def root(reads: Sequence[Read], index: int) -> str:

@@ -88,7 +88,7 @@ def _bare_kernels(subject: Subject) -> Callable[[], Any] | None:
     """The forward kernels of each compiled call that one run makes, on the same inputs, with nothing around them."""
     work: list[tuple[Any, list[Any]]] = []
     with contextlib.ExitStack() as stack:
-        for variant in {variant for _, _, caller in api.compiled_parts(subject.target) for variant in caller.variants}:
+        for variant in {variant for _, _, callee in api.compiled_parts(subject.target) for variant in callee.variants}:
             stack.enter_context(variant.recording(work))
         subject()
 

@@ -90,10 +90,10 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
     eager: dict[tuple[str, Fallback], collections.Counter[str]] = collections.defaultdict(collections.Counter)
     with process.lock:
         parts = list(api.compiled_parts(compiled))
-        for name, site, caller in parts:
-            for variant in caller.variants:
+        for name, site, callee in parts:
+            for variant in callee.variants:
                 users[variant].append(name)
-            for fallback, number in list(caller.fallbacks.items()):
+            for fallback, number in list(callee.fallbacks.items()):
                 eager[site.title, fallback][name] += number
     if not parts:
         raise TypeError(

@@ -2,48 +2,69 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
-import torch._inductor.config
-import torch.fx
-import torch.utils.checkpoint
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 FakeTensor = fake_tensor.FakeTensor
-TRACED_TENSORS: tuple[Any, ...] = (FakeTensor, FunctionalTensor)
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 SIZED_BY_VALUE = fake_tensor.DynamicOutputShapeException
+NO_KERNEL = fake_tensor.UnsupportedOperatorException
 PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 
-# Settings of the attention operator, which torch reads in C++.
-ATTENTION_SWITCHES = ("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_math_sdp_enabled")
-# What torch itself keeps in a fake tensor's __dict__.
-FAKE_FIELDS = "elem fake_mode fake_device _fake_device constant real_tensor _is_param pytype dispatch_keys".split()
-FAKE_FIELD_ENDINGS = ("_memo", "_memo_vc", "_epoch", "_debug_trace")
-SWITCHES_MODULE = "torch._C"
-TRACING_MODULES = ("torch.fx.experimental.sym", "torch._logging", "torch.utils._traceback")
-FAKE_TENSOR_LOG = logging.getLogger(fake_tensor.__name__)
-PYTREE_MODULE = "torch.utils._pytree"
+
+class Counting(TorchDispatchMode):
+    """Reports how many nodes each operator would add to a graph."""
+
+    def __init__(self, add: Callable[[int], None]) -> None:
+        super().__init__()
+        self._add = add
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True  # any other kind of mode raises a flag that stops torch.compile in all threads
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.aten.detach.default:
+            parts = result if isinstance(result, (tuple, list)) else ()
+            self._add(sum(isinstance(part, torch.Tensor) for part in (result, *parts)))
+        return result
 
 
 def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], edges: Sequence[Any]) -> None:
     engine = torch.autograd.Variable._execution_engine
-    engine.run_backward(tuple(outputs), tuple(gradients), False, False, tuple(edges), True, accumulate_grad=False)
+    engine.run_backward(tuple(outputs), tuple(gradients), True, False, tuple(edges), True, accumulate_grad=False)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def pose_as_parameter(tensor: Any) -> None:
-    tensor._is_param = True
+def function_of(node: Any) -> Any:
+    """The ``autograd.Function`` that made an autograd node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def registered_rule(function: Any) -> tuple[Any, Any] | None:
+    """The ``setup_context`` and ``backward`` behind a Function that ``torch.library.register_autograd`` made."""
+    pending = [function.backward]
+    while pending:
+        for cell in getattr(pending.pop(), "__closure__", None) or ():
+            if hasattr(held := cell.cell_contents, "_backward_fn"):
+                return held._setup_context_fn, held._backward_fn
+            pending.append(held)
+    return None
+
+
+def bind_to_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An operator's arguments with their defaults filled in: the positional, and the keyword-only."""
+    op = getattr(op, "_opoverload", op)
+    return torch._library.utils.fill_defaults(getattr(op, "default", op)._schema, args, kwargs)

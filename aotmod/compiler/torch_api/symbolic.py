@@ -9,15 +9,17 @@ from typing import Any
 import torch
 import torch._functorch.config
 import torch._inductor.config
-import torch.fx
-import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import bound_sympy
+
+from .isolation import isolated
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -44,6 +46,10 @@ class Symbols:
     def tensor(self, size: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
         with self.mode:
             return torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+    def recompute(self, number: Any) -> Any:
+        """The same number, computed from the symbols, so that a graph which is being recorded learns how."""
+        return sympy_interp(PythonReferenceAnalysis, dict(zip(self.hints, self.values)), expression(number))
 
     def guard_count(self) -> int:
         return len(self._env.guards)
@@ -77,12 +83,12 @@ class Symbols:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        with tracing(TracingContext(self.mode)):
+        with isolated(), tracing(TracingContext(self.mode)):
             yield
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
-        with self.mode, enable_python_dispatcher():
+        with isolated(), self.mode, enable_python_dispatcher():
             yield
 
 
@@ -93,6 +99,11 @@ def expression(value: Any) -> Any:
 
 def hint(value: Any) -> Any:
     return value.node.hint if type(value) in SYMBOLIC else value
+
+
+def hints(value: Any) -> Any:
+    """The same, for a number or a tuple of them."""
+    return tuple(map(hint, value)) if isinstance(value, tuple) else hint(value)
 
 
 def to_python(expr: Any, names: dict[Any, str]) -> int | str:

@@ -2,43 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ...runtime.torch_api import storage_id
 from ..torch_api import fakes as fakes_api
 from ..torch_api import symbolic as symbolic_api
-from .tensors import is_input_node
-
-if TYPE_CHECKING:
-    from .observer import Observer
-
-
-def autograd_nodes(tensors: Sequence[torch.Tensor], stop: Any = None) -> Iterator[Any]:
-    """The autograd graph behind some tensors, back to the inputs."""
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None, stop}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += [] if is_input_node(node) else [following for following, _ in node.next_functions]
-
-
-def count_user_backwards(nodes: Iterator[Any]) -> int:
-    return sum(isinstance(node, fakes_api.PythonNode) and not is_input_node(node) for node in nodes)
+from .functions import autograd_nodes, count_user_backwards
+from .recording import Recording
 
 
 class Aliases:
     """``recipes[n]`` makes tensor n. Output k of the graph is ``outputs[k]``: a tensor's number, and how to take it."""
 
-    def __init__(self, observer: Observer, tensors: list[torch.Tensor]) -> None:
-        self.observer = observer
+    def __init__(self, r: Recording, tensors: list[torch.Tensor]) -> None:
+        self.r = r
         self.outputs: list[tuple[int, str]] = []
         self.recipes: dict[int, list[Any]] = {}
-        inputs = {storage_id(fake): (["read", read], fake) for read, fake in observer.tensors.fakes.items()}
+        inputs = {storage_id(entry.fake): (["read", read], entry.fake) for read, entry in r.inputs.items()}
         groups: dict[int, list[int]] = {}
         for index, tensor in enumerate(tensors):
             groups.setdefault(storage_id(tensor), []).append(index)
@@ -69,14 +51,14 @@ class Aliases:
         return [self._take(tensors[index], how) for index, how in self.outputs]
 
     def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
-        if count_user_backwards(autograd_nodes([view], stop=base.grad_fn)):
+        if count_user_backwards(autograd_nodes([view], base.grad_fn)):
             return self._output(index, "copy")  # a custom Function handed back its input
         tracked = fakes_api.base_of(view) is base and (
             view.grad_fn or not (base.requires_grad and torch.is_grad_enabled())
         )
         repeats = any(type(stride) is int and stride == 0 for stride in base.stride())
         if view.dtype != base.dtype or view.is_conj() or (view.grad_fn and (repeats or not tracked)):
-            self.observer.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")
+            self.r.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")
 
         def geometry(tensor: torch.Tensor) -> list[Any]:
             size, stride = (["tuple", *map(_number, numbers)] for numbers in (tensor.shape, tensor.stride()))

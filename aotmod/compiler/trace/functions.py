@@ -1,122 +1,229 @@
-"""Finds a path to each function that runs, since its code, defaults, globals and closure all need guards."""
+"""Custom backwards, of an ``autograd.Function`` or of an operator. Each half runs once, onto a tape of its own.
+
+A *region* says where one lies in the joint graph, so that a double backward can use the user's backward too. It names
+the nodes of its ``inputs`` and ``outputs``, of the ``gradients`` that its backward takes and of the ``results``.
+"""
 
 from __future__ import annotations
 
-import collections
-import functools
-import gc
+import inspect
 import types
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from ...plan.constants import MISSING
-from ...plan.paths import cell
-from .failure import MOVE_OUT
+import torch
+from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-if TYPE_CHECKING:
-    from .observer import Observer
-
-LRU_CACHE = type(functools.lru_cache(id))
-
-
-def _wrapped_functions(value: Any, depth: int = 3) -> Iterator[types.FunctionType]:
-    """The functions inside a class attribute or a global: behind a property, a decorator or the like."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        yield value
-    inner = [value.fget, value.fset, value.fdel] if kind is property else []
-    inner += [value.__func__] if kind in (staticmethod, classmethod) else []
-    inner += [value.__wrapped__] if kind is types.FunctionType and hasattr(value, "__wrapped__") else []
-    for item in inner if depth else ():
-        yield from _wrapped_functions(item, depth - 1)
+from ...runtime import torch_api as runtime_api
+from ..python import protocols
+from ..torch_api import fakes, fx
+from . import operators, settings
+from .inputs import is_input_node
+from .recording import Recording
+from .tape import Replay, Tape, Tensors, tensors_in
 
 
-def _holds(value: Any, code: types.CodeType) -> bool:
-    return any(function.__code__ is code for function in _wrapped_functions(value))
+def autograd_nodes(tensors: Sequence[torch.Tensor], *stops: Any) -> Iterator[Any]:
+    """The autograd graph behind some tensors, back to the inputs."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None, *stops}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [] if is_input_node(node) else [following for following, _ in node.next_functions]
 
 
-class Functions:
-    def __init__(self, observer: Observer) -> None:
-        self.observer, self.reads = observer, observer.reads
-        self._seen: dict[int, list[int]] = collections.defaultdict(list)  # reads, by the id of their code
-        self._makers: dict[int, types.CodeType] = {}  # by id of code: the code, run in this trace, that defines it
+def count_user_backwards(nodes: Iterable[Any]) -> int:
+    return sum(isinstance(node, fakes.PythonNode) and not is_input_node(node) for node in nodes)
 
-    def add(self, read: int) -> None:
-        known = self._seen[id(self.reads.values[read].__code__)]
-        if read not in known:
-            known.append(read)
 
-    def enter(self, frame: types.FrameType) -> None:
-        code = frame.f_code
-        if id(code) not in self._makers and not self._explains(frame):
-            self._search(frame)
-        for read in self._seen[id(code)]:
-            function = self.reads.values[read]
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, name):
-                    self.observer.see_step(read, "field", name, raw=True)
-        self._makers.update({id(inner): code for inner in code.co_consts if isinstance(inner, types.CodeType)})
+def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tensor] = ()) -> int:
+    """Run the custom backwards between some tensors and the inputs or ``given``. Returns how many there are."""
+    ends = [get_gradient_edge(tensor) for tensor in given if tensor.grad_fn is not None]
+    outputs = [output for output in outputs if output.grad_fn is not None]
+    nodes = list(autograd_nodes(outputs, *(end.node for end in ends)))
+    if count := count_user_backwards(nodes):
+        edges = [*ends, *(GradientEdge(node, 0) for node in nodes if is_input_node(node))]
+        writes, r.in_backward = r.m.overlay.writes, True
+        with r.symbols.faking(), fakes.no_autocast(), torch.autograd.set_multithreading_enabled(False):
+            fakes.run_backward(outputs, [torch.empty_like(output) for output in outputs], edges)
+        r.in_backward = False
+        if r.m.overlay.writes != writes:
+            r.refuse("has a side effect in a custom backward")
+    return count
 
-    def global_reads(self, code: types.CodeType) -> list[int]:
-        found = [self.reads.identify(self.reads.take(read, "field", "__globals__")) for read in self._seen[id(code)]]
-        return list(
-            dict.fromkeys(found + (self.global_reads(self._makers[id(code)]) if id(code) in self._makers else []))
-        )
 
-    def cell_reads(self, code: types.CodeType, name: str) -> list[int]:
-        """The reads of a free variable. There are none if it belongs to a call inside the trace."""
-        if name not in code.co_freevars:
-            return []
-        take, index = self.reads.take, code.co_freevars.index(name)
-        found = [
-            take(take(take(read, "field", "__closure__"), "index", index), "cell") for read in self._seen[id(code)]
-        ]
-        return found + (self.cell_reads(self._makers[id(code)], name) if id(code) in self._makers else [])
-
-    def _explains(self, frame: types.FrameType) -> bool:
-        return any(self._is_running(self.reads.values[read], frame) for read in self._seen[id(frame.f_code)])
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: torch.Tensor) -> Any:
+        ctx.run_backward = backward
+        return tuple(forward(ctx))
 
     @staticmethod
-    def _is_running(function: Any, frame: types.FrameType) -> bool:
-        if function.__code__ is not frame.f_code or function.__globals__ is not frame.f_globals:
-            return False
-        values = frame.f_locals if function.__closure__ else {}
-        cells = zip(frame.f_code.co_freevars, function.__closure__ or ())
-        return all(cell(item) is values.get(name, MISSING) for name, item in cells)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return None, None, *ctx.run_backward(ctx.saved_tensors, gradients)
 
-    def _search(self, frame: types.FrameType) -> None:
-        """For what Python calls by itself (``__call__``, ``super().forward``) or torch calls back (``backward``)."""
-        code, observer = frame.f_code, self.observer
-        first = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
-        first = first[0] if type(first) is tuple and first else first
-        owner = getattr(type(first), "_forward_cls", first if isinstance(first, type) else type(first))
-        in_module = (value for value in list(frame.f_globals.values()) if issubclass(type(value), type))
-        for cls in (owner, type(first), *in_module):
-            for depth, base in enumerate(cls.__mro__):
-                for name, value in observer.attributes.own_items(base).items():
-                    if _holds(value, code):
-                        self._see_method(cls, depth, name)
-                        if self._explains(frame):
-                            return
-        for candidates in (lambda: list(frame.f_globals.values()), lambda: gc.get_referrers(code)):
-            for function in candidates():
-                if type(function) is types.FunctionType and self._is_running(function, frame):
-                    observer.locate(function)
-                    return
-        observer.refuse(f"runs {code.co_name}, whose variables cannot be checked", MOVE_OUT)
 
-    def _see_method(self, cls: type, depth: int, name: str) -> None:
-        """Guard the name on each class down to the one that defines it, since an override could appear on any."""
-        observer = self.observer
-        read = observer.locate(cls)
-        if name in ("__getattribute__", "__setattr__", "__delattr__"):  # hidden behind the hooks just now
-            function = observer.attributes.own_items(cls.__mro__[depth])[name]
-            base = self.reads.take(self.reads.take(read, "field", "__mro__"), "index", depth)
-            hidden = self.reads.take(base, "lookup", name)
-            self.reads.values[hidden] = function
-            observer.see(hidden, raw=True)
-            return
-        for index in range(depth + 1):
-            base = self.reads.take(self.reads.take(read, "field", "__mro__"), "index", index) if index else read
-            if not hasattr(self.reads.values[base], "__aotmod_base__"):
-                observer.see_step(base, "lookup", name, raw=True)
+class _Application:
+    """One use of a custom backward. ``forward`` gets the user's ctx, and ``backward`` gets that and the gradients."""
+
+    def __init__(self, r: Recording, forward: Callable[..., Tensors], backward: Callable[..., list[Any]]) -> None:
+        self.r, self._forward, self._backward = r, forward, backward
+        self._context: Any = FunctionCtx()
+        self._backwards: dict[tuple[bool, ...], tuple[Tape, Any, Any]] = {}  # by which gradients are missing
+
+    def record(self, inputs: Tensors, needs_grad: tuple[Any, ...]) -> Tensors:
+        self._context.needs_input_grad = needs_grad
+        with self.r.symbols.faking():
+            outputs = list(_Bridge.apply(self._record_forward, self._record_backward, *inputs))
+        self.r.record(self._replay, (Replay, *inputs), {}, outputs)
+        return outputs
+
+    def _record_forward(self, ctx: Any) -> Tensors:
+        with self.r.apart() as self._tape:
+            self._outputs = self._forward(self._context)
+        own = vars(self._context)
+        self._marks = [tuple(own.get(name, ())) for name in ("to_save", "dirty_tensors", "non_differentiable")]
+        self._materialize = own.get("materialize_grads", True)
+        for tape in self.r.tapes[1:]:
+            tape.note(list(tensors_in((self._outputs, self._marks))))
+        self._mark(ctx, *self._marks)
+        return self._outputs
+
+    def _mark(self, ctx: Any, saved: Any, dirty: Any, non_differentiable: Any) -> None:
+        ctx.save_for_backward(*saved)
+        ctx.mark_dirty(*dirty)
+        ctx.mark_non_differentiable(*non_differentiable)
+        ctx.set_materialize_grads(self._materialize)
+
+    def _record_backward(self, saved: tuple[Any, ...], gradients: tuple[Any, ...]) -> list[Any]:
+        self._context.saved_tensors = saved
+        with self.r.apart((saved, gradients)) as tape, settings.kept(self.r):
+            results = self._backward(self._context, gradients)
+        self._backwards[tuple(gradient is None for gradient in gradients)] = tape, (*saved, *gradients), results
+        return results
+
+    def _replay(self, replay: Replay, *inputs: torch.Tensor) -> Tensors:
+        def forward(ctx: Any) -> Tensors:
+            replay.run(self._tape)
+            self._mark(ctx, *replay.value(self._marks))
+            return replay.value(self._outputs)
+
+        def backward(saved: tuple[Any, ...], gradients: tuple[Any, ...]) -> list[Any]:
+            if (missing := tuple(gradient is None for gradient in gradients)) not in self._backwards:
+                raise NotImplementedError("a custom backward gets other gradients than it was traced with")
+            (tape, given, results), branch = self._backwards[missing], replay.branch()
+            branch.bind(given, (*saved, *gradients))
+            branch.run(tape)
+            return branch.value(results)
+
+        outputs = list(_Bridge.apply(forward, backward, *inputs))
+        if (node := next((output.grad_fn for output in outputs if output.grad_fn), None)) and fx.graph_being_recorded():
+            differentiable = [output if output.grad_fn else None for output in outputs]
+            region = {"inputs": _names(inputs), "outputs": _names(differentiable), "gradients": [], "results": []}
+            node.register_hook(lambda results, given: region.update(gradients=_names(given), results=_names(results)))
+            if not self.r.in_step:
+                self.r.regions.append(region)
+        return outputs
+
+
+def _names(tensors: Sequence[Any]) -> list[str | None]:
+    return [None if tensor is None else fx.node_name(tensor) for tensor in tensors]
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value) is fakes.FakeTensor
+
+
+def _needs_grad(value: Any) -> bool:
+    return _is_tensor(value) and value.requires_grad and torch.is_grad_enabled()
+
+
+def apply(r: Recording, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """``Function.apply``."""
+    m, base = r.m, torch.autograd.Function
+    forward, setup, backward = (m.call(getattr, cls, name) for name in ("forward", "setup_context", "backward"))
+    backward = m.call(getattr, cls, "vjp") if backward is base.backward else backward
+    if setup is not base.setup_context and type(forward) is types.FunctionType:
+        bound = inspect.signature(m.rewritten(forward)).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    if kwargs:
+        r.refuse(f"passes a keyword to {cls.__name__}.apply", "Pass it by position.")
+    returned: list[Any] = []
+
+    def run_forward(context: Any) -> Tensors:
+        returned.append(m.call(forward, *[context] * (setup is base.setup_context), *args))
+        if setup is not base.setup_context:
+            m.call(setup, context, args, returned[0])
+        return list(filter(_is_tensor, _parts(returned[0])))
+
+    def run_backward(context: Any, gradients: Any) -> list[Any]:
+        rest = iter(gradients)
+        results = _parts(m.call(backward, context, *(next(rest) if _is_tensor(p) else None for p in _parts(returned[0]))))
+        if len(results) < len(args) or any(result is not None for result in results[len(args) :]):
+            raise RuntimeError(f"{cls.__name__}.backward returns an incorrect number of gradients")
+        return [result for arg, result in zip(args, results) if _is_tensor(arg)]
+
+    application = _Application(r, run_forward, run_backward)
+    outputs = iter(application.record(list(filter(_is_tensor, args)), tuple(map(_needs_grad, args))))
+    parts = [next(outputs) if _is_tensor(part) else part for part in _parts(returned[0])]
+    return tuple(parts) if isinstance(returned[0], tuple) else parts[0]
+
+
+def _parts(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple) else (result,)
+
+
+def call_operator(r: Recording, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One of ``torch.ops`` or of ``torch.library``. Its kernels are opaque, but its backward is the user's code."""
+    m, rules = r.m, runtime_api.operator_rules(op)[1]
+    for index, rule in enumerate(rules):
+        if rule is not None:
+            m.outside.step(m.reads.take(m.outside.origin(op), "rules"), "index", index)  # type: ignore[arg-type]
+    setup, backward = rules[1:] or (None, None)
+    if backward is None:
+        with r.apart() as tape:
+            result = operators.operate(r, op, *args, **kwargs)
+        nodes = {tensor.grad_fn for tensor in tensors_in(result)} - {t.grad_fn for t in tensors_in((args, kwargs))}
+        function = next(filter(None, map(fakes.function_of, nodes)), None)
+        if function is None or rules[1:]:
+            r.tapes[-1].entries += tape.entries
+            return result
+        if not (rule := fakes.registered_rule(function)):
+            r.refuse(f"calls {op}, whose backward aotmod cannot find", "Give it one with torch.library.register_autograd.")
+        setup, backward = rule
+    if not any(map(_needs_grad, tensors_in(operators.operand(r, (args, kwargs))))):
+        return operators.operate(r, op, *args, **kwargs)
+    return _differentiate(r, op, setup, backward, *fakes.bind_to_schema(op, *operators.operand(r, (args, kwargs))))
+
+
+def _differentiate(r: Recording, op: Any, setup: Any, backward: Any, args: Any, named: dict[str, Any]) -> Any:
+    m, returned = r.m, []
+
+    def run_forward(context: Any) -> Tensors:
+        returned.append(operators.operate(r, op, *args, **named))
+        if setup is not None:
+            m.call(setup, ctx=context, inputs=args, output=returned[0], **{"keyword_only_inputs": named} if named else {})
+        return list(tensors_in(returned[0]))
+
+    def run_backward(context: Any, gradients: Any) -> list[Any]:
+        given = _refilled(returned[0], iter(gradients))
+        results = _parts(m.call(backward, context, *_parts(given)))
+        found = []
+        for arg, result in zip(args, (*results, *[None] * len(args))):
+            count = len(list(tensors_in(arg)))
+            found += [result] * count if _is_tensor(arg) or result is None else list(protocols.iterate(m, result))[:count]
+        return found
+
+    needs = [[_needs_grad(item) for item in arg] if type(arg) is list else _needs_grad(arg) for arg in args]
+    outputs = _Application(r, run_forward, run_backward).record(list(tensors_in(args)), tuple(needs))
+    return _refilled(returned[0], iter(outputs))
+
+
+def _refilled(value: Any, tensors: Iterator[Any]) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)(_refilled(item, tensors) for item in value)
+    return next(tensors) if _is_tensor(value) else value

@@ -1,114 +1,90 @@
-"""Turns what a pass returned and wrote into recipes: data that says how to make the same from a graph's outputs."""
+"""Turns what a run returned and wrote into recipes: data that says how to make the same from a graph's outputs."""
 
 from __future__ import annotations
 
 import collections
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ...plan.constants import encode, is_constant
-from ...plan.paths import builtin_base, contents, raw_state, slot, slot_names
+from ...plan.paths import builtin_base, contents, lookup, raw_state, slot, slot_names
 from ...runtime.call.describe import qualified_name
-from ..torch_api import fakes as fakes_api
-from ..torch_api import symbolic as symbolic_api
-from .attributes import Namespace
-from .failure import MOVE_OUT
-from .raw import CONTAINERS
+from ..python.overlay import MUTABLE
+from ..torch_api import symbolic
+from .recording import Recording
 
-if TYPE_CHECKING:
-    from .observer import Observer
-
-
-def _users_attributes(tensor: torch.Tensor) -> list[str]:
-    names = sorted(vars(tensor).keys() - fakes_api.FAKE_FIELDS)
-    return [name for name in names if not name.endswith(fakes_api.FAKE_FIELD_ENDINGS)]
+Recipe = list[Any]
 
 
 class Results:
     """``["tensor", n]`` stands for ``tensors[n]``, and ``["expr", e]`` holds a sympy expression."""
 
-    def __init__(self, observer: Observer, result: Any) -> None:
-        self.observer = observer
+    def __init__(self, r: Recording, result: Any) -> None:
+        self.r = r
         self.tensors: list[torch.Tensor] = []
-        self.made: list[list[Any]] = []
-        self.effects: list[list[Any]] = []
-        self._recipes: dict[int, tuple[list[Any], Any]] = {}
-        with fakes_api.without_function_modes():
-            for fake in list(observer.tensors.fakes.values()):
-                if _users_attributes(fake):
-                    self._recipe(fake)
-            writes = [
-                [action, ["read", read], *map(self._recipe, values)] for action, read, *values in observer.effects
-            ]
-            self.result = self._recipe(result)
+        self.made: list[Recipe] = []
+        self.effects: list[Recipe] = []
+        self._recipes: dict[int, tuple[Recipe, Any]] = {}
+        effects = r.m.overlay.effects()
+        writes = [[action, ["read", read], *map(self._recipe, values)] for action, read, *values in effects]
+        self.result = self._recipe(result)
         self.effects += writes  # after the effects that fill the new objects
 
-    def structure(self) -> Any:
-        return self.made, self.effects, self.result
-
-    def _recipe(self, value: Any) -> list[Any]:
+    def _recipe(self, value: Any) -> Recipe:
         kind = type(value)
         if is_constant(value):
             return ["const", encode(value)]
-        if kind in symbolic_api.SYMBOLIC:
-            return ["expr", symbolic_api.expression(value)]
+        if kind in symbolic.SYMBOLIC:
+            return ["expr", symbolic.expression(value)]
         if id(value) in self._recipes:
             return self._recipes[id(value)][0]
         if issubclass(kind, torch.Tensor):
-            return self._tensor(self.observer.tensors.convert(value))
-        if (read := self.observer.read_of(value)) is not None:
+            return self._tensor(value)
+        if (read := self.r.m.outside.origin(value)) is not None:
             return ["read", read]
-        if issubclass(kind, tuple):
-            items = ["tuple", *map(self._recipe, value)]
-            return (
-                items
-                if kind is tuple
-                else ["size", items]
-                if kind is torch.Size
-                else ["subtuple", self._recipe(kind), items]
-            )
+        if issubclass(kind, tuple) and not raw_state(value):
+            items = ["tuple", *map(self._recipe, tuple.__iter__(value))]
+            return items if kind is tuple else ["size", items] if kind is torch.Size else ["subtuple", self._recipe(kind), items]
         if kind is slice:
             return ["slice", *map(self._recipe, (value.start, value.stop, value.step))]
         if kind is weakref.ref:
             return ["weakref", self._recipe(value())]
-        if builtin_base(kind) in (object, types.SimpleNamespace, *CONTAINERS) and kind is not Namespace:
+        if builtin_base(kind) in (object, types.SimpleNamespace, *MUTABLE):
             return self._made(value)
-        if (read := self.observer.locate(value, or_fail=isinstance(value, type))) is not None:
-            return ["read", read]
-        self.observer.refuse(
-            f"returns or stores a {qualified_name(kind)}, which cannot be rebuilt", "Return tensors and plain objects."
-        )
+        cause = f"returns or stores a {qualified_name(kind)}, which cannot be rebuilt"
+        self.r.refuse(cause, "Return tensors and plain objects.")
 
-    def _tensor(self, tensor: torch.Tensor) -> list[Any]:
-        if id(tensor) not in self._recipes:
-            recipe = ["tensor", len(self.tensors)]
-            self._recipes[id(tensor)] = recipe, tensor
-            self.tensors.append(tensor)
-            for name in _users_attributes(tensor):
-                self.effects.append(["setitem", ["vars", recipe], ["const", name], self._recipe(vars(tensor)[name])])
-        return self._recipes[id(tensor)][0]
+    def _tensor(self, tensor: torch.Tensor) -> Recipe:
+        recipe = ["tensor", len(self.tensors)]
+        self._recipes[id(tensor)] = recipe, tensor
+        self.tensors.append(tensor)
+        for name, value in self.r.attributes.get(id(tensor), (None, {}))[1].items():
+            self.effects.append(["setitem", ["vars", recipe], ["const", name], self._recipe(value)])
+        return recipe
 
-    def _made(self, value: Any) -> list[Any]:
+    def _made(self, value: Any) -> Recipe:
         """New objects are all made empty before any is filled, so that they can refer to each other."""
         kind, base = type(value), builtin_base(type(value))
-        if hasattr(kind, "__del__"):
-            self.observer.refuse(f"makes a {kind.__name__}, which has a __del__", MOVE_OUT)
         arguments = {
-            collections.deque: lambda: [(), value.maxlen],
-            collections.defaultdict: lambda: [value.default_factory],
+            collections.deque: lambda: [(), slot(value, "maxlen")],
+            collections.defaultdict: lambda: [slot(value, "default_factory")],
         }
         parts = [] if kind in (list, dict) else [kind, *arguments.get(base, list)()]
         made = [kind.__name__ if kind in (list, dict) else "object", *map(self._recipe, parts)]
         recipe = ["made", len(self.made)]
         self.made.append(made)
         self._recipes[id(value)] = recipe, value
-        slots = [*slot_names(kind), "__dict__"]
-        for name, item in ({"__dict__": value} if slot(value, "__dict__") is value else raw_state(value)).items():
-            target = ["setslot", recipe] if name in slots else ["setitem", ["vars", recipe]]
+        entries, slots = slot(value, "__dict__"), slot_names(kind)
+        state = raw_state(value)
+        if entries is value or id(entries) in self._recipes or self.r.m.outside.read_of(entries) is not None:
+            state = {name: item for name, item in state.items() if name in slots} | {"__dict__": entries}
+        step = "state" if type(lookup(kind, "__getattribute__")) is types.FunctionType else "vars"
+        for name, item in state.items():
+            target = ["setslot", recipe] if name in (*slots, "__dict__") else ["setitem", [step, recipe]]
             self.effects.append([*target, ["const", name], self._recipe(item)])
-        if base in CONTAINERS and (items := contents(value)):
+        if base in MUTABLE and (items := contents(value)):
             self.effects.append(["extend" if kind is list else "fill", recipe, ["tuple", *map(self._recipe, items)]])
         return recipe

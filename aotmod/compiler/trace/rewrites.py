@@ -13,7 +13,7 @@ def traceable(func: Any, name: str, kwargs: dict[str, Any]) -> Callable[..., Any
         return _max_pool1d
     if func is torch.lstm:
         return _lstm
-    return torch.Tensor.detach if name == "data" else func
+    return func
 
 
 def _lstm(*args: Any) -> Any:
@@ -33,20 +33,22 @@ def _max_pool1d(
     return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
 
 
-def scalar_index(tensor: torch.Tensor, key: Any) -> tuple[tuple[Any, ...], int] | None:
-    """If the only tensor in an index is a 0-d integer: the index with it made 1-d, and the dimension that adds."""
-    parts = key if type(key) is tuple else (key,)
-    places = [i for i, part in enumerate(parts) if isinstance(part, (torch.Tensor, list, tuple, bool))]
-    scalar = parts[places[0]] if len(places) == 1 else None
-    if not isinstance(scalar, torch.Tensor) or scalar.dim() or scalar.dtype not in (torch.int64, torch.int32):
-        return None
-    skipped = tensor.dim() - sum(part is not None and part is not ... for part in parts)
-    dim = sum(skipped if part is ... else part is None or type(part) is slice for part in parts[: places[0]])
-    return tuple(part[None] if part is scalar else part for part in parts), dim
+def scalar_index(index: Any) -> torch.Tensor | None:
+    """The only tensor in an index, if it is a 0-d integer."""
+    parts = index if type(index) is tuple else (index,)
+    found = [part for part in parts if isinstance(part, (torch.Tensor, list, tuple, bool))]
+    scalar = found[0] if len(found) == 1 else None
+    is_scalar = isinstance(scalar, torch.Tensor) and not scalar.dim() and scalar.dtype in (torch.int64, torch.int32)
+    return scalar if is_scalar else None  # type: ignore[return-value]
 
 
-def index_by_scalar(tensor: torch.Tensor, key: tuple[Any, ...], dim: int, *value: Any) -> Any:
+def index_by_scalar(tensor: torch.Tensor, index: Any, *value: Any) -> Any:
     """``x[t]`` reads the value of a 0-d ``t`` and gives a view. ``x[t[None]]`` need not, but gives a copy."""
+    parts, scalar = index if type(index) is tuple else (index,), scalar_index(index)
+    place = next(i for i, part in enumerate(parts) if part is scalar)
+    skipped = tensor.dim() - sum(part is not None and part is not ... for part in parts)
+    dim = sum(skipped if part is ... else part is None or type(part) is slice for part in parts[:place])
+    key = tuple(part[None] if part is scalar else part for part in parts)
     if not value:
         return tensor[key].squeeze(dim)
     after = tensor[key].dim() - dim - 1

@@ -1,73 +1,47 @@
-"""Finds what a scan's step closes over, so that it can be traced once, apart from the graph around it."""
+"""Runs a scan's step once, onto a tape of its own, which becomes the body of a loop."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ...plan.paths import cell, contents
-from ...runtime.run import loop
-from .containers import StandIn
-from .raw import same_objects
+from ..graph.loops import like
+from ..python import protocols
+from . import functions
+from .purity import no_side_effects
+from .recording import Recording
 from .scan_loop import PURE_STEP, Loop, fresh
-
-if TYPE_CHECKING:
-    from .observer import Observer
-
-Tensors = list[torch.Tensor]
-Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+from .tape import Tensors
 
 
-@contextlib.contextmanager
-def tracing_scans(observer: Observer) -> Iterator[None]:
-    token = loop.tracer.set(lambda *args: _scan(observer, *args))
+def record(r: Recording, user_step: Any, step: Any, carry: Tensors, xs: Tensors, reverse: bool) -> Tensors:
+    """``step`` takes and returns flat lists of tensors. So does this."""
+    if r.in_step:
+        r.refuse("scans inside the step of another scan", "Use a Python loop for the inner one.")
+    with r.symbols.faking():
+        own = [like(t, torch.is_grad_enabled()) for t in carry] + [like(x[0], x.requires_grad) for x in xs]
+    r.in_step = True
+    with r.apart(own) as tape:
+        with no_side_effects(r, user_step, "the step of a scan", PURE_STEP):
+            parts = r.m.call(step, own[: len(carry)], own[len(carry) :])
+        outputs = [tensor for part in parts for tensor in protocols.iterate(r.m, part)]
+        tape.note(outputs)
+        functions.record_backwards(r, outputs, tape.free.values())
+    shared = list(tape.free.values())
+
+    def body(*inputs: torch.Tensor) -> Tensors:
+        replay = r.replay([*own, *shared], inputs)
+        replay.run(tape)
+        return list(map(fresh, replay.value(outputs)))
+
     try:
-        yield
-    finally:
-        loop.tracer.reset(token)
-
-
-def _closure_state(function: Any) -> list[Any]:
-    """Enough to notice a step that rebinds, or adds to, a variable of the function around it."""
-    values = [cell(item) for item in getattr(function, "__closure__", None) or ()]
-    containers = (v for v in values if type(v) in (list, dict, set) and not isinstance(v, StandIn))
-    return [*values, *(item for container in containers for item in (None, *contents(container)))]
-
-
-def _scan(observer: Observer, user_step: Any, step: Step, carry: Tensors, xs: Tensors, reverse: bool) -> Tensors:
-    """Every pass runs the step on the first slice, to learn what it closes over. Only the first pass traces it."""
-    tensors = observer.tensors
-    met: dict[int, torch.Tensor] = {}
-    with observer.quiet():
-        if tensors.swap:
-            observer.refuse("scans inside the step of another scan", "Use a Python loop for the inner one.")
-        carry, xs = tensors.convert(carry), tensors.convert(xs)
-        own = [*map(fresh, carry), *(fresh(x[0]) for x in xs)]
-        before, writes = _closure_state(user_step), observer.write_count
-
-    def run(inputs: Sequence[torch.Tensor], swap: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
-        tensors.swap = swap
-        try:
-            new_carry, ys = observer.watch(step, list(inputs[: len(carry)]), list(inputs[len(carry) : len(own)]))
-            return tensors.convert([*new_carry, *ys])
-        finally:
-            tensors.swap = None
-
-    with observer.quiet():
-        tensors.made = made = {id(tensor): tensor for tensor in own}
-        run(own, lambda tensor: tensor if id(tensor) in made else met.setdefault(id(tensor), tensor))
-        tensors.made, shared, after = None, list(met.values()), _closure_state(user_step)
-        if observer.write_count != writes or not same_objects(before, after):
-            observer.refuse("has a side effect in the step of a scan", PURE_STEP)
-
-        def body(*inputs: torch.Tensor) -> Tensors:
-            swaps = dict(zip(met, inputs[len(own) :]))
-            return list(map(fresh, run(inputs, lambda tensor: swaps.get(id(tensor), tensor))))
-
-        if not tensors.complete:
-            observer.scans.append(Loop(observer, body, carry, xs, shared))
-        observer.scan_count += 1
-        return observer.scans[observer.scan_count - 1].apply([*carry, *xs, *shared], reverse)
+        with r.symbols.faking():
+            loop = Loop(r.symbols, r.refuse, body, carry, xs, shared)
+            results = loop.apply([*carry, *xs, *shared], reverse)
+    except Exception as error:
+        r.m.course.end(error)
+    r.in_step = False
+    r.steps.append(loop.steps)
+    r.record(loop.apply, ([*carry, *xs, *shared], reverse), {}, results)
+    return list(results)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -18,11 +18,7 @@ from ..graph.loops import STEP_GRAPHS, like
 from ..torch_api import fakes as fakes_api
 from ..torch_api import fx
 from ..torch_api import symbolic as symbolic_api
-
-if TYPE_CHECKING:
-    from .observer import Observer
-
-Tensors = list[torch.Tensor]
+from .tape import Tensors
 
 PURE_STEP = "Return it from the step, as part of the carry or of y."
 
@@ -44,19 +40,18 @@ class Loop:
     """The step's inputs are the carry, then a slice of each x, then the shared tensors that it closes over."""
 
     def __init__(
-        self, observer: Observer, step: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors
+        self, symbols: symbolic_api.Symbols, refuse: Callable[..., NoReturn], step: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors
     ) -> None:
-        self.observer, self.symbols = observer, observer.shapes.symbols
+        self.symbols = symbols
         self.steps: dict[str, Graph] = {}
         self._backwards: dict[_Roles, Callable[..., Tensors]] = {}
-        self._kinds = _kinds([*carry, *xs, *shared])
         self.carry_count, self.own_count = len(carry), len(carry) + len(xs)
         training = torch.is_grad_enabled() and any(t.requires_grad for t in (*carry, *xs, *shared))
         inputs = [like(t, training) for t in carry] + [like(x[0], x.requires_grad) for x in xs]
         inputs += [like(t, t.requires_grad) for t in shared]
         computation, _, used, _ = capture(step, inputs, self.symbols, prune=False)
         if computation.mutated:
-            observer.refuse("updates a tensor in place in the step of a scan", PURE_STEP)
+            refuse("updates a tensor in place in the step of a scan", PURE_STEP)
         self.graph, self.differentiable, self.count = (
             computation.graph,
             computation.differentiable,
@@ -173,8 +168,6 @@ class Loop:
 
     def apply(self, inputs: Tensors, reverse: bool) -> Tensors:
         loop, outputs = self, []
-        if _kinds(inputs) != self._kinds:
-            self.observer.refuse("closes over other tensors each time it scans", PURE_STEP)
 
         class Scan(torch.autograd.Function):
             @staticmethod
@@ -188,14 +181,7 @@ class Loop:
 
             @staticmethod
             def backward(ctx: Any, *gradients: Any) -> Any:
-                with loop.observer.quiet():
-                    found = loop.backward(
-                        gradients, [*inputs[: loop.carry_count], *ctx.saved_tensors], outputs, reverse
-                    )
+                found = loop.backward(gradients, [*inputs[: loop.carry_count], *ctx.saved_tensors], outputs, reverse)
                 return tuple(found.get(i) if ctx.needs_input_grad[i] else None for i in range(len(inputs)))
 
         return list(Scan.apply(*inputs))
-
-
-def _kinds(tensors: Tensors) -> list[Any]:
-    return [(tensor.dtype, list(map(symbolic_api.hint, tensor.shape))) for tensor in tensors]

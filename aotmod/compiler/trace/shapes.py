@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 
 from ...plan.constants import encode
 from ...plan.model import Plan
+from ...plan.paths import is_attribute
+from ..python.machine import Machine
 from ..torch_api import symbolic as symbolic_api
-from .failure import Choices, Restart
-from .reads import Reads
+from .choices import Choices, Restart
 
 
 @dataclass
@@ -30,8 +30,8 @@ class History:
 
 
 class Shapes:
-    def __init__(self, reads: Reads, history: History, choices: Choices) -> None:
-        self.reads, self.history, self.choices = reads, history, choices
+    def __init__(self, machine: Machine, history: History, choices: Choices) -> None:
+        self.reads, self.course, self.history, self.choices = machine.reads, machine.course, history, choices
         self.symbols = symbolic_api.Symbols()
         self.sources: dict[Any, list[Any]] = {}  # by sympy symbol: [read, "size" | "stride" | "value", dimension]
         self.seen: dict[str, int] = {}
@@ -39,7 +39,7 @@ class Shapes:
         self.outside_graph: dict[Any, str] = {}  # symbols that may pick a slot or be written back, but no more
         self._integers: dict[int, Any] = {}
         self._guards_placed = 0
-        self._loops: dict[Any, list[Any]] = {}
+        self._loops: dict[Any, tuple[str, int]] = {}
 
     def _changed(self, path: str, value: int) -> bool:
         self.seen[path] = value
@@ -78,15 +78,10 @@ class Shapes:
     def note_slot(self, key: int) -> None:
         """A container was indexed by a plain int. If the layer holds that int, its siblings may hold others."""
         held = [read for read, value in self._integers.items() if type(value) is int and value == key]
-        owned = {
-            self.reads.label(read) for read in held if self.reads.root(read) == "self" and self._is_attribute(read)
-        }
+        owned = {self.reads.label(r) for r in held if self.reads.root(r) == "self" and is_attribute(self.reads.list, r)}
         if self.choices.symbolic_ints and owned - self.choices.slots:
             self.choices.slots |= owned
-            raise Restart
-
-    def _is_attribute(self, read: int) -> bool:
-        return self.reads.list[self.reads.list[read].parent].step == "vars"
+            self.course.end(Restart())
 
     def layout(self, read: int) -> tuple[list[Any], list[Any]]:
         """The sizes and strides that a tensor is traced with."""
@@ -99,7 +94,7 @@ class Shapes:
             changed = self._changed(name, size)
             if allowed and changed and is_argument and not self.choices.changing:
                 self.choices.changing = True
-                raise Restart
+                self.course.end(Restart())
             # Where one size changes others soon do: the batch after the length. The last is mostly a width.
             expected = self.choices.changing and dim < rank - 1 and not isinstance(tensor, torch.nn.Parameter)
             if allowed and size > 1 and (changed or (is_argument and (self.history.dynamic or expected))):
@@ -118,10 +113,15 @@ class Shapes:
                 products[stride * tensor.shape[dim]] = strides[dim] * sizes[dim]
         return sizes, strides
 
-    def place_guards(self, loop: Callable[[], list[Any] | None]) -> None:
+    def fix(self, number: Any) -> Any:
+        value = symbolic_api.SYMBOLIC[type(number)](number)
+        self.place_guards()
+        return value
+
+    def place_guards(self, in_loop: bool = False) -> None:
         """Blame the shape guards added since the last call on the current line, if it loops."""
         count = self.symbols.guard_count()
-        if count > self._guards_placed and (place := loop()):
+        if count > self._guards_placed and (place := self.course.place() if in_loop else self.course.loop()):
             for index in range(self._guards_placed, count):
                 self._loops.update(dict.fromkeys(self.symbols.symbols_in_guard(index), place))
         self._guards_placed = count

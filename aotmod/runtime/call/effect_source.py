@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...plan.paths import builtin_base
+from ...plan.paths import STEPS, builtin_base
 from ..source import as_tuple, identifier
 from .guard_source import GuardWriter
 
@@ -65,7 +65,7 @@ def effect_lines(writer: GuardWriter) -> Iterator[str]:
         if tag == "tuple":
             return as_tuple(items)
         return {
-            "vars": "{0}.__dict__",
+            **{step: STEPS[step].source for step in ("vars", "state")},
             "size": "torch.Size({0})",
             "subtuple": "builtin_base({0}).__new__({0}, {1})",
             "weakref": "weak({0})",

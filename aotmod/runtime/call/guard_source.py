@@ -65,7 +65,7 @@ class GuardWriter:
                 continue
             if read.step not in paths.ROOTS and read.parent != paths.ARGS:
                 key = self.names[read.arg] if paths.keyed_by_read(read.step) else self.constant(read.arg)
-                yield f"{name} = {paths.STEPS[read.step].format(self.names[read.parent], key)}"
+                yield f"{name} = {paths.STEPS[read.step].source.format(self.names[read.parent], key)}"
             if failure := self._failure(index):
                 yield f"if {failure}: {miss}"
 
@@ -73,6 +73,8 @@ class GuardWriter:
         read, name = self.plan.reads[index], self.names[index]
         if read.guard == "same":
             return f"{name} is not {self.names[read.expect]}"
+        if read.guard == "present":
+            return f"{name} is MISSING"
         if read.guard == "tensor":  # torch's native guard would abort the process
             return f"{name}.is_nested"
         if read.guard == "kind":

@@ -11,32 +11,18 @@ from typing import Any
 
 from ...plan.constants import decode
 from ...plan.model import Plan
-from ...plan.paths import FN, SELF
+from ...plan.paths import FN, SELF, STEPS
 from ..native import loader
 
 # In the order of `enum Kind` in native/held.h.
-_NATIVE_STEPS = (
-    "fn",
-    "self",
-    "module",
-    "type",
-    "vars",
-    "field",
-    "lookup",
-    "item",
-    "has",
-    "index",
-    "len",
-    "keys",
-    "cell",
-)
+_KINDS = "fn self module type vars field lookup item has index len keys cell".split()
 
 
 def stable_reads(plan: Plan) -> list[int]:
     """The reads that do not depend on the arguments and that can be taken without running Python."""
     stable = {FN, SELF}
     for index, read in enumerate(plan.reads):
-        if read.step in ("module", "import") or (read.step in _NATIVE_STEPS and read.parent in stable):
+        if read.step in STEPS and STEPS[read.step].native and read.parent in stable:
             if read.step == "keys" and plan.reads[read.parent].expect != "dict":
                 continue
             if read.guard != "same" or read.expect in stable:
@@ -54,7 +40,7 @@ def install(namespace: dict[str, Any], plan: Plan, exported: list[int]) -> Calla
     position = {index: i for i, index in enumerate(stable)}
     steps = [
         (
-            _NATIVE_STEPS.index(read.step.replace("import", "module")),
+            _KINDS.index(STEPS[read.step].native if read.step in STEPS else read.step),
             position.get(read.parent, 0),
             decode(read.arg),
             read.guard in ("const", "pin"),

@@ -24,7 +24,7 @@ from .guard_source import STEP_HELPERS, GuardWriter
 
 MISS: Any = object()  # what a generated call returns when a guard fails
 
-Call = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # (fn, self, args, kwargs)
+Generated = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # takes the parts of a Call
 
 
 class Variant:
@@ -39,7 +39,7 @@ class Variant:
         self.fallback: Fallback | None = None
         self.threads = torch.get_num_threads()  # kernels are built for a thread count; plans are not
         self.changes: list[str] = []  # why the earlier variants did not do
-        self.call: Call = lambda *_: MISS
+        self.call: Generated = lambda *_: MISS
         self.forget: Callable[[int], None] = lambda owner: None
         self._namespace: dict[str, Any] = {
             **{**STEP_HELPERS, **effect_source.HELPERS, **torch_api.NAMESPACE, **SIZE_NAMES},
@@ -74,9 +74,9 @@ class Variant:
         probe = _function("probe(fn, self, args, kwargs)", [*self._guards, f"return [{', '.join(self._inputs)}]"])
         run_source(f"{self.source}\n\n{probe}", name, self._namespace)
         self._namespace.update(held=self._namespace["gather"], gather_again=lambda fn, self: None)
-        self.probe: Call = self._namespace["probe"]
+        self.probe: Generated = self._namespace["probe"]
 
-    def fits(self, *call: Any) -> bool:
+    def fits(self, call: paths.Call) -> bool:
         inputs = self.probe(*call)
         if inputs is MISS or self.executable is None:
             return inputs is not MISS

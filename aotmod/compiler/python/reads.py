@@ -1,41 +1,39 @@
-"""The list of what ``forward`` read, each entry with its path, its value and its guard."""
+"""The list of what the code read, each entry with its path, its value and its guard."""
 
 from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from ...plan import paths
 from ...plan.constants import encode
-from ...plan.paths import Read
+from ...plan.paths import Call, Read
 from ...runtime.call.guard_source import STEP_HELPERS
 
 
 @functools.cache
 def _stepper(step: str) -> Callable[..., Any]:
-    return eval(f"lambda parent, arg, objects: {paths.STEPS[step].format('parent', 'arg')}", dict(STEP_HELPERS))
+    return eval(f"lambda parent, arg, objects: {paths.STEPS[step].source.format('parent', 'arg')}", dict(STEP_HELPERS))
 
 
 class Reads:
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, call: Call) -> None:
         self.list = [Read(0, name) for name in paths.ROOTS]
-        self.values = list(roots)
+        self.values: list[Any] = [*call]
         self.first: dict[int, int] = {}  # by id: the read that first found an object
         self.objects: list[Any] = []
-        self.hidden: dict[int, Any] = {}  # by the id of something that the trace installed: what is usually there
-        self._taken: dict[tuple[int, str, str], int] = {}
+        self._taken: dict[tuple[int, str, Any], int] = {}
 
     def take(self, parent: int, step: str, arg: Any = None) -> int:
         """Take one step on the real objects, once."""
-        encoded = encode(arg)
-        key = parent, step, repr(encoded)
+        key = parent, step, arg if type(arg) is str else (repr(encode(arg)),)
         if key not in self._taken:
             given = self.values[arg] if paths.keyed_by_read(step) else arg
-            value = _stepper(step)(self.values[parent], given, self.objects)
-            self.values.append(self.hidden.get(id(value), value))
-            self.list.append(Read(parent, step, encoded))
+            self.values.append(_stepper(step)(self.values[parent], given, self.objects))
+            self.list.append(Read(parent, step, encode(arg)))
             self._taken[key] = len(self.list) - 1
         return self._taken[key]
 
@@ -57,19 +55,19 @@ class Reads:
         return first
 
     def by_name(self, value: Any) -> int | None:
-        """A path to a class or a module through ``sys.modules``."""
-        is_module = isinstance(value, type(sys))
-        name = value.__name__ if is_module else getattr(value, "__module__", None)
-        names = [] if is_module else getattr(value, "__qualname__", "<locals>").split(".")
-        found = sys.modules.get(name) if isinstance(name, str) else None
-        for part in names:
-            found = getattr(found, "__dict__", {}).get(part)
-        if found is not value:
-            return None
-        index = self.take(0, "module", name)
-        for depth, part in enumerate(names):
-            index = self.take(index, "lookup", part) if depth else self.take(self.take(index, "vars"), "item", part)
-        return index
+        """A path to a module, or to a class or function in one, through ``sys.modules``."""
+        if issubclass(type(value), types.ModuleType):
+            name = vars(value).get("__name__")
+            return self.take(0, "module", name) if sys.modules.get(name) is value else None  # type: ignore[arg-type]
+        for module, qualified in _names(value):
+            found = sys.modules.get(module)
+            for part in qualified.split("."):
+                found = getattr(found, "__dict__", {}).get(part)
+            if found is value:
+                outermost, *inner = qualified.split(".")
+                index = self.take(self.take(self.take(0, "module", module), "vars"), "item", outermost)
+                return functools.reduce(lambda parent, part: self.take(parent, "lookup", part), inner, index)
+        return None
 
     def by_reference(self, value: Any) -> int:
         self.objects.append(value)
@@ -80,3 +78,11 @@ class Reads:
 
     def root(self, index: int) -> str:
         return paths.root(self.list, index)
+
+
+def _names(value: Any) -> list[tuple[str, str]]:
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if type(module) is not str or type(name) is not str:
+        return []
+    aliases = [("types", alias) for alias, cls in vars(types).items() if cls is value] if module == "builtins" else []
+    return [(module, name), *aliases]

@@ -1,0 +1,70 @@
+"""What a run asks of its owner, which may put stand-ins in place of values and take over calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Host:
+    """As it stands, it leaves everything as it is.
+
+    A *symbol* stands in for a number. A *proxy* stands in for an object whose native methods the host answers.
+    """
+
+    libraries: tuple[str, ...] = ()
+    own_fields: frozenset[str] = frozenset()  # instance attributes that no class will ever shadow with a property
+
+    def stand_in(self, read: int) -> Any:
+        """Guard a read's value and return what the code gets in its place, or return NotImplemented."""
+        return NotImplemented
+
+    def class_of(self, value: Any) -> type:
+        return type(value)
+
+    def model(self, callee: Any) -> Callable[..., Any] | None:
+        """What to call in a function's place, with the machine as its first argument."""
+        return None
+
+    def repair(self, args: Sequence[Any]) -> str:
+        """What to do about an unknown native function that was given these arguments."""
+        return ""
+
+    def is_instance(self, value: Any, cls: Any) -> bool | None:
+        return None
+
+    def before_read(self, read: int) -> None:
+        """A chance to refuse."""
+
+    def makes_attributes(self, obj: Any) -> bool:
+        """Whether it makes each attribute on first use and keeps it, so that only asking for one finds it."""
+        return False
+
+    def is_symbol(self, value: Any) -> bool:
+        return False
+
+    def hint(self, number: Any) -> Any:
+        """Its value in this call, with no guard."""
+        return number
+
+    def fix(self, number: Any) -> Any:
+        """Its value, with a guard. In a tuple, each symbol is fixed."""
+        return number
+
+    def source(self, number: Any) -> int | None:
+        """The read that a symbol came from, if it has come unchanged."""
+        return None
+
+    def note_key(self, key: int) -> None:
+        """A plain int has picked an entry of a container from outside."""
+
+    def is_proxy(self, value: Any) -> bool:
+        return False
+
+    def attributes(self, proxy: Any) -> dict[str, Any]:
+        """The ``__dict__`` of a proxy that was made in the run."""
+        raise NotImplementedError
+
+    def field(self, proxy: Any, name: str, *value: Any) -> Any:
+        """Get, or given a value set, a native attribute."""
+        raise NotImplementedError

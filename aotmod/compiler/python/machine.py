@@ -1,0 +1,206 @@
+"""Makes every call for the rewritten code: by rewriting the callee too, by a model of it, or not at all."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from ...plan.constants import MISSING, is_constant
+from ...plan.paths import Call
+from ...runtime.call.describe import definition, qualified_name
+from .course import MOVE_OUT, Course
+from .host import Host
+from .outside import BOUND_NATIVES, INSTANCE_METHOD, NATIVE_METHODS, Outside, owner_of
+from .overlay import Overlay
+from .reads import Reads
+from .rewrite import HOOK, UnknownCode, rewrite
+
+Model = Callable[..., Any]  # takes the machine, and then the callee's own arguments
+
+_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, INSTANCE_METHOD)
+_OPAQUE = (*BOUND_NATIVES, *NATIVE_METHODS, INSTANCE_METHOD)
+_DEFINITIONS = f"{__package__}.definitions"
+
+_RANDOM = "draws a Python or NumPy random number", "Draw it with torch, or pass it in as a tensor."
+
+
+class Native:
+    """A function of the tracer's own, which the rewritten code may hold and call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class Machine:
+    """``finders`` each give the model of a callee, or None. ``hook`` makes the hook of one function's frames."""
+
+    def __init__(
+        self, call: Call, host: Host, finders: Sequence[Callable[[Any], Model | None]], hook: Callable[..., Any]
+    ) -> None:
+        self.host, self.reads = host, Reads(call)
+        self.course = Course(definition(call.fn), host.libraries)
+        self.outside = Outside(self.reads, self.course, host, self.model)
+        self.overlay = Overlay(self.outside)
+        self.refuse, self.class_of, self.lookup = self.course.refuse, self.outside.class_of, self.outside.lookup
+        self.closures: dict[int, tuple[int, int]] = {}  # by the id of a cell: the read of its function, and its index
+        self.addresses: dict[int, Any] = {}  # the objects whose id the code has asked for, by that id
+        self.hashing = 0
+        self._finders, self._hook = (host.model, *finders), hook
+        self._models: dict[int, tuple[Any, Model | None]] = {}
+        self._scopes: dict[int, dict[str, Any]] = {}
+
+    def release(self) -> None:
+        """End the run, and drop what it holds. A generator that is still open then closes without a sound."""
+        self.course.close()
+        for table in (self.reads.values, self.overlay.shadows, self.overlay.slots, self.addresses, self._models):
+            table.clear()
+        self.outside.release()
+
+    def model(self, callee: Any) -> Model | None:
+        if id(callee) not in self._models:
+            self._models[id(callee)] = callee, next(filter(None, (find(callee) for find in self._finders)), None)
+        return self._models[id(callee)][1]
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        field = self.outside.field
+        while (kind := type(callee)) is types.MethodType:
+            callee, args = field(callee, "__func__"), (field(callee, "__self__"), *args)
+        if kind is Native:
+            return callee.function(*args, **kwargs)
+        if model := self.model(callee):
+            return model(self, *args, **kwargs)
+        if kind is types.FunctionType:
+            return self.rewritten(callee)(*args, **kwargs)
+        if kind in BOUND_NATIVES and owner_of(callee) is not None and (method := _unbound(callee)):
+            return self.call(method, field(callee, "__self__"), *args, **kwargs)
+        if kind in _OPAQUE:
+            self.refuse_call(callee, args)
+        method = self.lookup(self.class_of(callee), "__call__")
+        if method is MISSING:
+            raise TypeError(f"{self.class_of(callee).__name__!r} object is not callable")
+        if type(method) is types.WrapperDescriptorType and not self.model(method):
+            self.refuse_call(callee, args)
+        return self.call_method(method, callee, *args, **kwargs)
+
+    def refuse_call(self, callee: Any, args: Sequence[Any] = ()) -> NoReturn:
+        owner = getattr(callee, "__objclass__", None)
+        name = f"{qualified_name(owner)}.{callee.__name__}" if owner else qualified_name(callee)
+        if name.startswith(("_random.", "numpy.random.")):
+            self.refuse(*_RANDOM)
+        if outer := self.course.library_call():
+            name = f"{outer}, and through it {name}"
+        cause = "prints" if callee is print else f"calls {name.replace('builtins.', '')}, which aotmod cannot account for"
+        self.refuse(cause, self.host.repair(args) or MOVE_OUT)
+
+    def call_method(self, method: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call something that was found on the object's class."""
+        if type(method) in _METHODS:
+            return self.call(method, obj, *args, **kwargs)
+        return self.call(self.bind(method, obj, self.class_of(obj)), *args, **kwargs)
+
+    def special(self, obj: Any, name: str, /, *args: Any) -> Any:
+        """Call a special method, or return MISSING if there is none."""
+        method = self.lookup(self.class_of(obj), name)
+        return MISSING if method is MISSING or method is None else self.call_method(method, obj, *args)
+
+    def bind(self, found: Any, obj: Any, cls: type) -> Any:
+        """The descriptor protocol. ``obj`` is MISSING for an attribute of the class itself."""
+        if type(found) in _METHODS:
+            return found if obj is MISSING else types.MethodType(found, obj)
+        bound = self.special(found, "__get__", None if obj is MISSING else obj, cls)
+        return found if bound is MISSING else bound
+
+    def ask_again(self, read: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a function from outside for real, and guard its answer by making the same call on every later one."""
+        args, take = list(map(self.host.fix, args)), self.reads.take
+        if kwargs and is_constant(named := tuple((name, self.host.fix(arg)) for name, arg in kwargs.items())):
+            read = take(read, "bind_named", named)
+        elif kwargs:
+            self.refuse(f"passes an object by keyword to {self.reads.label(read)}", "Pass it by position.")
+        last = args.pop() if args and is_constant(args[-1]) else MISSING
+        for arg in args:
+            source = None if is_constant(arg) else self.outside.origin(arg)
+            if source is None and not is_constant(arg) or self.host.is_proxy(arg):
+                self.refuse(f"passes a {self.class_of(arg).__name__} to {self.reads.label(read)}, which may keep it")
+            read = take(read, "bind", arg) if source is None else take(read, "bind_at", source)
+        try:
+            answer = take(read, "call") if last is MISSING else take(read, "call_with", last)
+        except Exception as error:  # no guard can expect an error
+            self.course.end(error)
+        return self.outside.see(answer)
+
+    def rewritten(self, function: Any) -> Any:
+        """A function with the same closure and defaults, whose code is rewritten."""
+        defaults, keywords, scope = function.__defaults__, function.__kwdefaults__, function.__globals__
+        if scope.get("__name__") == _DEFINITIONS and HOOK not in scope:
+            scope = self._scope(function, None)
+        elif (read := self.outside.origin(function)) is not None:
+            self.outside.step(read, "field", "__code__")
+            defaults = defaults and self.outside.step(read, "field", "__defaults__")
+            keywords = keywords and self.outside.step(read, "field", "__kwdefaults__")
+            scope = self._scope(function, read)
+        try:
+            code = rewrite(function.__code__)
+        except UnknownCode as unknown:
+            self.refuse(f"runs {function.__qualname__}, which uses something that aotmod cannot follow ({unknown})")
+        copy = types.FunctionType(code, scope, function.__name__, defaults, function.__closure__)
+        copy.__kwdefaults__, copy.__qualname__ = keywords and self.overlay.current(keywords), function.__qualname__
+        return copy
+
+    def _scope(self, function: Any, read: int | None) -> dict[str, Any]:
+        """The globals of a rewritten function. Functions that it defines inherit them, and so are known as new."""
+        if id(function) not in self._scopes:
+            names = {name: function.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
+            self._scopes[id(function)] = {**names, HOOK: self._hook(self, function, read)}
+            for index, cell in enumerate(function.__closure__ or () if read is not None else ()):
+                self.closures.setdefault(id(cell), (read, index))  # type: ignore[arg-type]
+        return self._scopes[id(function)]
+
+
+def _unbound(native: Any) -> Any:
+    """The descriptor that a bound native method came from."""
+    owner, name = native.__self__, native.__name__
+    classes = (*owner.__mro__, *type(owner).__mro__) if issubclass(type(owner), type) else type(owner).__mro__
+    for method in (vars(cls).get(name) for cls in classes):
+        if type(method) is types.ClassMethodDescriptorType and issubclass(type(owner), type):
+            return method
+        if type(method) in NATIVE_METHODS and issubclass(type(owner), method.__objclass__):  # type: ignore[union-attr]
+            if method.__get__(owner) == native:  # type: ignore[union-attr]
+                return method
+    return None
+
+
+class Models:
+    """A table of models. ``@models.of(len)`` adds one."""
+
+    def __init__(self) -> None:
+        self._table: dict[int, tuple[Any, Model]] = {}
+
+    def of(self, *callees: Any) -> Callable[[Model], Model]:
+        def add(model: Model) -> Model:
+            self._table.update({id(callee): (callee, model) for callee in callees})
+            return model
+
+        return add
+
+    def each(self, *callees: Any) -> Callable[[Model], Model]:
+        """For a model that takes the callee before the machine."""
+
+        def add(model: Model) -> Model:
+            for callee in callees:
+                self.of(callee)(functools.partial(model, callee))
+            return model
+
+        return add
+
+    def define(self, definition: Callable[..., Any], *callees: Any) -> None:
+        """Run a function of definitions.py in their place."""
+        self.of(*callees)(lambda machine, /, *args, **kwargs: machine.call(definition, *args, **kwargs))
+
+    def find(self, callee: Any) -> Model | None:
+        return self._table.get(id(callee), (None, None))[1]

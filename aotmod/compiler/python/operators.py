@@ -1,0 +1,176 @@
+"""Python's operators, as the functions of ``operator``."""
+
+from __future__ import annotations
+
+import collections
+import math
+import operator
+import types
+from typing import Any
+
+from ...plan.constants import MISSING, is_constant
+from . import attributes, definitions, protocols
+from .machine import Machine, Models
+from .outside import BOUND_NATIVES, NATIVE_METHODS, is_value
+from .protocols import SCALARS
+
+models = Models()
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+FUNCTIONS = {
+    name: getattr(operator, f"__{name}__")
+    for name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_MIRRORED, "neg", "pos", "invert")
+}
+_NAMES = {id(function): name for name, function in FUNCTIONS.items()} | {id(divmod): "divmod"}
+_SEQUENCES = (str, bytes, bytearray, list, tuple, collections.deque)
+
+
+def _is_number(m: Machine, value: Any) -> bool:
+    return type(value) in (bool, int, float) or m.host.is_symbol(value)
+
+
+def _is_simple(m: Machine, value: Any) -> bool:
+    """Whether native operators can take it whole."""
+    if type(value) in SCALARS or m.host.is_symbol(value):
+        return True
+    return all(_is_simple(m, item) for item in value) if type(value) is tuple else is_constant(value) or is_value(value)
+
+
+def _compute(m: Machine, function: Any, name: str, *operands: Any) -> Any:
+    """On symbols where they can do it, and otherwise on their values."""
+    if any(map(m.host.is_symbol, operands)):
+        if name in ("eq", "ne") and any(type(operand) in (types.NoneType, str, tuple) for operand in operands):
+            return name == "ne"
+        divides = name.endswith(("div", "mod"))
+        if all(_is_number(m, operand) for operand in operands) and not (divides and operands[1] == 0):
+            try:
+                result = function(*operands)
+                return bool(result) if m.class_of(result) is bool else result
+            except (TypeError, NotImplementedError, AssertionError):
+                pass
+        operands = tuple(map(m.host.fix, operands))
+    return function(*operands)
+
+
+@models.each(*(function for name, function in FUNCTIONS.items() if name not in ("neg", "pos", "invert")), divmod)
+def _binary(function: Any, m: Machine, left: Any, right: Any, /) -> Any:
+    name = _NAMES[id(function)]
+    if _is_simple(m, left) and _is_simple(m, right):
+        return _compute(m, function, name, left, m.host.fix(right) if type(left) in (str, bytes) else right)
+    ours, theirs = m.class_of(left), m.class_of(right)
+    plain = name[1:] if name[0] == "i" else name
+    attempts = [(left, f"__{plain}__", right)]
+    if name in _MIRRORED or ours is not theirs:
+        mirrored = f"__{_MIRRORED.get(name, 'r' + plain)}__"
+        overrides = ours is not theirs and type.__subclasscheck__(ours, theirs)
+        overrides = overrides and (name in _MIRRORED or m.lookup(theirs, mirrored) is not m.lookup(ours, mirrored))
+        attempts.insert(0 if overrides else 1, (right, mirrored, left))
+    attempts = [(left, f"__{name}__", right)] * (plain != name) + attempts
+    found = [(obj, method, other) for obj, method, other in attempts if not _declines(m, obj, method, other)]
+    for late in (False, True):  # a native sequence joins or repeats only once all number methods have declined
+        for obj, method, other in found:
+            if (stored := m.lookup(m.class_of(obj), method)) is not MISSING and _joins(stored, plain) is late:
+                if (result := m.call_method(stored, obj, other)) is not NotImplemented:
+                    return result
+    if name in ("eq", "ne"):
+        return (left is right) is (name == "eq")
+    raise TypeError(f"unsupported operand type(s) for {name}: {ours.__name__!r} and {theirs.__name__!r}")
+
+
+def _declines(m: Machine, obj: Any, method: str, other: Any) -> bool:
+    """A number or a string, whose method would have nothing to say to a proxy or a container."""
+    if type(obj) in (str, bytes) and method in ("__mod__", "__mul__", "__rmul__"):
+        return False
+    is_scalar = _is_simple(m, obj) and not issubclass(type(obj), (tuple, frozenset)) and not is_value(obj)
+    is_like = issubclass(type(other), (int, float, str, bytes, bytearray)) or type(other).__module__ == "numpy"
+    return (is_scalar or type(obj) in SCALARS or type(obj).__module__ == "numpy" and is_constant(obj)) and not is_like
+
+
+def _joins(method: Any, name: str) -> bool:
+    return name in ("add", "mul") and type(method) in NATIVE_METHODS and method.__objclass__ in _SEQUENCES
+
+
+@models.each(operator.neg, operator.pos, operator.invert, operator.abs, abs, round, math.floor, math.ceil, math.trunc)
+def _unary(function: Any, m: Machine, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = (*args, *kwargs.values())
+    if all(_is_simple(m, operand) for operand in (value, *args)):
+        return _compute(m, function, function.__name__, value, *args)
+    if (result := m.special(value, f"__{function.__name__}__", *args)) is not MISSING:
+        return result
+    if function in (math.floor, math.ceil):
+        return function(m.call(float, value))
+    raise TypeError(f"bad operand type for {function.__name__}: {m.class_of(value).__name__!r}")
+
+
+@models.of(pow)
+def _power(m: Machine, base: Any, exp: Any, mod: Any = None) -> Any:
+    return m.call(operator.pow, base, exp) if mod is None else m.special(m.host.fix(base), "__pow__", exp, mod)
+
+
+@models.of(operator.getitem)
+def _get_item(m: Machine, container: Any, key: Any, /) -> Any:
+    if issubclass(type(container), type) and m.lookup(m.class_of(container), "__getitem__") is MISSING:
+        if container is type or not hasattr(getattr(container, "__class_getitem__", None), "__func__"):
+            return container[key]
+        return m.call(attributes.get(m, container, "__class_getitem__"), key)
+    return protocols.required(m, container, "__getitem__", "{} object is not subscriptable", key)
+
+
+@models.of(operator.setitem)
+def _set_item(m: Machine, container: Any, key: Any, value: Any, /) -> None:
+    protocols.required(m, container, "__setitem__", "{} object does not support item assignment", key, value)
+
+
+@models.of(operator.delitem)
+def _delete_item(m: Machine, container: Any, key: Any, /) -> None:
+    protocols.required(m, container, "__delitem__", "{} object doesn't support item deletion", key)
+
+
+@models.of(operator.contains)
+def _contains(m: Machine, container: Any, item: Any, /) -> bool:
+    if (answer := m.special(container, "__contains__", item)) is not MISSING:
+        return protocols.truth(m, answer)
+    return next(m.call(definitions.matches, container, item), None) is not None
+
+
+models.of(operator.truth, bool)(protocols.truth)
+models.of(operator.not_)(lambda m, value: not protocols.truth(m, value))
+models.of(operator.index)(protocols.index)
+models.each(operator.is_, operator.is_not)(lambda function, m, left, right: function(left, right))
+
+
+@models.of(object.__ne__)
+def _differs(m: Machine, left: Any, right: Any) -> Any:
+    equal = m.special(left, "__eq__", right)
+    return equal if equal is NotImplemented else not protocols.truth(m, equal)
+
+
+@models.each(*(vars(object)[f"__{name}__"] for name in _MIRRORED if name != "ne"), type.__or__, type.__ror__)
+@models.each(*(vars(cls)[name] for cls in (types.MethodType, *BOUND_NATIVES) for name in ("__eq__", "__ne__")))
+def _by_identity(method: Any, m: Machine, left: Any, right: Any) -> Any:
+    for side in (left, right):
+        if type(side) is types.MethodType:
+            protocols.key(m, side)
+        elif type(side) in BOUND_NATIVES:
+            m.outside.field(side, "__self__")
+    return method(left, right)
+
+
+@models.each(operator.itemgetter, operator.attrgetter, operator.methodcaller)
+def _make_getter(cls: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
+    return cls(*args, **kwargs)
+
+
+@models.of(operator.itemgetter.__call__, operator.attrgetter.__call__, operator.methodcaller.__call__)
+def _use_getter(m: Machine, getter: Any, obj: Any, /) -> Any:
+    if (read := m.outside.read_of(getter)) is None:
+        make, parts = getter.__reduce__()
+    else:
+        make, parts = m.ask_again(m.reads.take(read, "getattr", "__reduce__"), (), {})
+    if type(getter) is operator.methodcaller:
+        name, *args = (*getattr(make, "args", ()), *parts)
+        named = {} if make is operator.methodcaller else m.outside.field(make, "keywords")
+        return m.call(attributes.get(m, obj, name), *args, **m.overlay.current(named))
+    found = [m.call(operator.getitem if make is operator.itemgetter else definitions.follow, obj, part) for part in parts]
+    return tuple(found) if found[1:] else found[0]

@@ -1,0 +1,173 @@
+"""Guards each value that reaches the code from outside the run.
+
+Every way to an existing object is a read, so an object with no read was made in the run. The exceptions are classes,
+functions and modules, which are always from outside unless a rewritten frame has defined them.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ...plan import paths
+from ...plan.constants import encode, is_constant
+from ...runtime.call.describe import describe, is_value_like
+from ...runtime.call.guard_source import KINDS
+from .course import PASS_TENSORS, Course
+from .host import Host
+from .reads import Reads
+from .rewrite import HOOK
+
+MAX_ENTRIES = 4096
+
+INSTANCE_METHOD = next(cls for cls in object.__subclasses__() if cls.__name__ == "instancemethod")  # pybind11's
+BOUND_NATIVES = (types.BuiltinFunctionType, types.MethodWrapperType)
+NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_DESCRIBED = (*NATIVE_METHODS, INSTANCE_METHOD, types.GetSetDescriptorType, types.MemberDescriptorType, types.CodeType)
+_KIND_NAMES = {id(kind): name for name, kind in KINDS.items()}
+
+
+def is_value(value: Any) -> bool:
+    """Whether it never changes, and has no code of the user's in its class."""
+    kind = type(value)
+    if kind in (types.CodeType, re.Pattern):
+        return True
+    return is_value_like(kind) and not (issubclass(kind, (str, int, float)) and paths.is_python_class(kind))
+
+
+def owner_of(native: Any) -> Any:
+    """The object that a native method is bound to, or None for a plain function."""
+    owner = native.__self__
+    is_plain = issubclass(type(owner), types.ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind11"))
+    return None if is_plain else owner
+
+
+class Outside:
+    def __init__(self, reads: Reads, course: Course, host: Host, is_modelled: Callable[[Any], Any]) -> None:
+        self.reads, self.course, self.host = reads, course, host
+        self._is_modelled = is_modelled
+        self._seen: dict[int, Any] = {}  # by read: what the code got for it
+        self._origins: dict[int, int] = {}  # by the id of a stand-in
+
+    def release(self) -> None:
+        self._seen.clear()
+
+    def read_of(self, value: Any) -> int | None:
+        return self._origins.get(id(value), self.reads.first.get(id(value)))
+
+    def origin(self, value: Any) -> int | None:
+        """Like ``read_of``, but it finds a path to a class, function or module that has none yet."""
+        read, kind = self.read_of(value), type(value)
+        if read is None and issubclass(kind, (type, types.ModuleType, types.FunctionType)):
+            if kind is not types.FunctionType or HOOK not in value.__globals__:
+                read = self.reads.by_name(value)
+                self.see(read := self.reads.by_reference(value) if read is None else read)
+        return read
+
+    def step(self, parent: int, step: str, arg: Any = None) -> Any:
+        return self.see(self.reads.take(parent, step, arg))
+
+    def class_of(self, value: Any) -> type:
+        """What ``type`` gives in eager, and for a twin, its original's class."""
+        read = self._origins.get(id(value))
+        cls = self.host.class_of(value) if read is None else type(self.reads.values[read])
+        return cls.__dict__.get("__aotmod_base__", cls)
+
+    def lookup(self, cls: type, name: str) -> Any:
+        """A class attribute as it is stored."""
+        if not paths.is_python_class(cls):
+            return paths.lookup(cls, name)
+        return self.step(self.origin(cls), "lookup", name)  # type: ignore[arg-type]
+
+    def field(self, wrapper: Any, name: str) -> Any:
+        """An attribute that a built-in type keeps in its instance, such as a method's ``__self__``."""
+        read = self.origin(wrapper)
+        return getattr(wrapper, name) if read is None else self.step(read, "field", name)
+
+    def limit(self, read: int, entries: int) -> None:
+        if entries > MAX_ENTRIES:
+            cause = f"uses over {MAX_ENTRIES} entries of {self.reads.label(read)}, too many to check on every call"
+            self.course.refuse(cause, PASS_TENSORS)
+
+    def see(self, read: int) -> Any:
+        """Guard a read, and return what the code gets for it."""
+        if read not in self._seen:
+            self.host.before_read(read)
+            self._seen[read] = self._guard(read)
+        return self._seen[read]
+
+    def _guard(self, read: int) -> Any:
+        reads, value = self.reads, self.reads.values[read]
+        kind = type(value)
+        if kind is int and (number := self.host.stand_in(read)) is not NotImplemented:
+            return number
+        if kind in (tuple, frozenset):
+            self.limit(read, len(value))
+        if is_constant(value) and not self._may_hold_sizes(read):
+            reads.guard(read, "const", encode(value))
+            return value
+        if kind is slice:
+            reads.guard(read, "kind", "slice")
+            return slice(*(self.step(read, "field", name) for name in ("start", "stop", "step")))
+        if kind in _DESCRIBED or is_value(value) or (kind in BOUND_NATIVES and owner_of(value) is None):
+            reads.guard(read, "pin", describe(value))
+            reads.first.setdefault(id(value), read)
+            return value
+        if issubclass(kind, tuple) and not paths.is_python_class(kind):
+            return self._elements(read)
+        if issubclass(kind, (type, types.ModuleType)) and id(value) not in reads.first:
+            if reads.root(read) != "self" and (named := reads.by_name(value)) not in (None, read):
+                self._seen[named] = self._object(reads.identify(named))  # so that the guards below it can be held
+        first = reads.identify(read)
+        return self._object(read) if first == read else self.see(first)
+
+    def _may_hold_sizes(self, read: int) -> bool:
+        value = self.reads.values[read]
+        is_state = self.reads.list[read].step not in ("field", "call", "call_with")
+        return is_state and isinstance(value, tuple) and len(value) <= 16 and any(type(item) is int for item in value)
+
+    def _object(self, read: int) -> Any:
+        reads, value = self.reads, self.reads.values[read]
+        kind = type(value)
+        self._seen[read] = value
+        if (stand_in := self.host.stand_in(read)) is not NotImplemented:
+            self._origins[id(stand_in)] = read
+            return stand_in
+        if kind is types.FunctionType and not self._is_modelled(value):
+            reads.guard(read, "kind", "function")
+            self.step(read, "field", "__code__")
+        elif issubclass(kind, (type, types.ModuleType, enum.Enum, str, int, float, types.FunctionType, *BOUND_NATIVES)):
+            reads.guard(read, "pin", describe(value))
+            if paths.is_python_class(kind):
+                self._guard_class(read)
+        elif issubclass(kind, tuple):
+            self._origins[id(stand_in := self._elements(read))] = read
+            return stand_in
+        elif kind is not types.CellType:
+            self._guard_class(read)
+        return value
+
+    def _guard_class(self, read: int) -> None:
+        kind = type(self.reads.values[read])
+        if id(kind) in _KIND_NAMES:
+            self.reads.guard(read, "kind", _KIND_NAMES[id(kind)])
+            return
+        self.step(read, "type")
+        if "__aotmod_base__" in vars(kind):
+            self.step(self.reads.first[id(kind)], "lookup", "__aotmod_base__")
+
+    def _elements(self, read: int) -> Any:
+        """A tuple is read whole, and is built again if any of its elements has a stand-in."""
+        value = self.reads.values[read]
+        kind, base = type(value), paths.builtin_base(type(value))
+        self._guard_class(read)
+        is_plain = all(paths.lookup(kind, name) is paths.lookup(base, name) for name in ("__len__", "__getitem__"))
+        source = read if is_plain else self.reads.take(read, "contents")
+        self.limit(read, count := self.reads.constant(source, "len"))
+        items = [self.step(source, "index", index) for index in range(count)]
+        if all(item is original for item, original in zip(items, tuple.__iter__(value))):
+            return value
+        return base.__new__(kind, items)

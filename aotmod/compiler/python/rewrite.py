@@ -1,0 +1,220 @@
+"""Rewrites a code object, so that each instruction that can look at or change an object calls one hook.
+
+The hook is the global ``HOOK``. It takes one tuple: the instruction's operands, then the name of a method of
+``Instructions``. CPython runs all the rest, so control flow, generators and tracebacks stay native.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+from typing import Any
+
+from bytecode import UNSET, Bytecode, FreeVar, Instr
+
+HOOK = "<hook>"
+NULL = object()  # in place of the C null beside a callee, which a tuple cannot hold
+
+_VERSION = sys.version_info[:2]
+_Code = list[tuple[Any, ...]]  # each an opcode's name and its argument, if it has one
+
+# These touch nothing but the frame and what it has just made.
+_HARMLESS = frozenset(
+    """BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_TUPLE CHECK_EXC_MATCH CLEANUP_THROW COPY
+    COPY_FREE_VARS DELETE_FAST DUP_TOP DUP_TOP_TWO END_FOR END_SEND FOR_ITER GEN_START INTRINSIC_LIST_TO_TUPLE
+    INTRINSIC_STOPITERATION_ERROR IS_OP JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD
+    JUMP_IF_NOT_EXC_MATCH LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST LOAD_FAST
+    LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION MATCH_MAPPING MATCH_SEQUENCE NOP
+    POP_BLOCK POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE
+    POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP PUSH_EXC_INFO RERAISE RESUME
+    RETURN_CONST RETURN_GENERATOR RETURN_VALUE ROT_FOUR ROT_N ROT_THREE ROT_TWO SEND SETUP_FINALLY
+    SET_FUNCTION_ATTRIBUTE STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_FROM
+    YIELD_VALUE""".split()
+)
+# These stay, once a hook has made the top of the stack into something native.
+_PREPARED = {
+    **dict.fromkeys("GET_YIELD_FROM_ITER LIST_EXTEND UNPACK_EX UNPACK_SEQUENCE".split(), "iterate"),
+    **dict.fromkeys(("BEFORE_WITH", "SETUP_WITH"), "manager"),
+    **{f"POP_JUMP_{way}IF_{case}": "truth" for way in ("", "FORWARD_", "BACKWARD_") for case in ("TRUE", "FALSE")},
+    **{"GET_ITER": "loop", "UNARY_NOT": "truth", "DICT_MERGE": "mapping"},
+}
+# These become a hook: its name, how many operands it takes, and whether it leaves a result.
+_REPLACED = {
+    "BINARY_SUBSCR": ("getitem", 2, True),
+    "STORE_SUBSCR": ("setitem", 3, False),
+    "DELETE_SUBSCR": ("delitem", 2, False),
+    "TO_BOOL": ("truth", 1, True),
+    "FORMAT_SIMPLE": ("format", 1, True),
+    "FORMAT_WITH_SPEC": ("format", 2, True),
+}
+# The same, for those that also hand the hook their argument.
+_NAMING = {
+    "STORE_ATTR": ("setattr", 2, False),
+    "DELETE_ATTR": ("delattr", 1, False),
+    "STORE_GLOBAL": ("store_global", 1, False),
+    "DELETE_GLOBAL": ("delete_global", 0, False),
+    "IMPORT_NAME": ("import_name", 2, True),
+    "CONTAINS_OP": ("contains", 2, True),
+    "CONVERT_VALUE": ("convert", 1, True),
+}
+_OPERATORS = {
+    **dict(ADD="add", AND="and", FLOOR_DIVIDE="floordiv", LSHIFT="lshift", MATRIX_MULTIPLY="matmul", MODULO="mod"),
+    **dict(MULTIPLY="mul", OR="or", POWER="pow", REMAINDER="mod", RSHIFT="rshift", SUBTRACT="sub", XOR="xor"),
+    **dict(TRUE_DIVIDE="truediv", NEGATIVE="neg", POSITIVE="pos", INVERT="invert"),
+}
+_SWAP = ("ROT_TWO",) if _VERSION == (3, 10) else ("SWAP", 2)
+_DUPLICATE = ("DUP_TOP",) if _VERSION == (3, 10) else ("COPY", 1)
+_CALL = {(3, 10): [("CALL_FUNCTION", 1)], (3, 11): [("PRECALL", 0), ("CALL", 0)]}.get(_VERSION, [("CALL", 0)])
+_EXTRA_STACK = 8
+
+
+class UnknownCode(Exception):
+    """The code holds an instruction that has no rule here."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
+    if not (3, 10) <= _VERSION <= (3, 13) or sys.implementation.name != "cpython":
+        raise UnknownCode(f"Python {sys.version.split()[0]}")
+    # No rule changes the stack's depth between two of the original instructions, so handlers keep theirs.
+    program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    items: list[Any] = []
+    keywords: tuple[str, ...] = ()
+    for item in program:
+        if not isinstance(item, Instr):
+            items.append(item)
+        elif item.name == "KW_NAMES":
+            keywords = item.arg  # type: ignore[assignment]
+        elif item.name != "PRECALL":
+            items += (Instr(*parts, location=item.location) for parts in _rule(item.name, item.arg, keywords))
+            keywords = ()
+    program[:] = items
+    return program.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+
+
+def rewrite(code: types.CodeType) -> types.CodeType:
+    """Inner functions keep their own code, until they are called."""
+    return _rewrite(code, code.co_filename)  # equal code objects may come from different files
+
+
+@functools.lru_cache(maxsize=256)
+def loop_lines(code: types.CodeType) -> frozenset[int]:
+    """The lines that start a loop."""
+    starts = [instruction.offset for instruction in dis.get_instructions(code) if instruction.opname == "GET_ITER"]
+    return frozenset(line for start, end, line in code.co_lines() if line and any(start <= at < end for at in starts))
+
+
+def _hook(name: str, count: int, *constants: Any, result: bool = True) -> _Code:
+    loads = [("LOAD_CONST", constant) for constant in (*constants, name)]
+    hook = "LOAD_GLOBAL", HOOK if _VERSION == (3, 10) else (False, HOOK)
+    return [*loads, ("BUILD_TUPLE", count + len(loads)), hook, _SWAP, *_CALL, *[("POP_TOP",)] * (not result)]
+
+
+def _rule(name: str, arg: Any, keywords: tuple[str, ...]) -> _Code:
+    itself = (name,) if arg is UNSET else (name, arg)
+    if name.startswith("CALL_INTRINSIC"):
+        name = arg.name.replace("INTRINSIC_UNARY", "UNARY")
+    if name in _HARMLESS or (name.endswith("_DEREF") and not isinstance(arg, FreeVar)):
+        return [itself]
+    if name in _PREPARED:
+        return [*_hook(_PREPARED[name], 1), itself]
+    if name in _REPLACED:
+        hook, count, result = _REPLACED[name]
+        return _hook(hook, count, result=result)
+    if name in _NAMING:
+        hook, count, result = _NAMING[name]
+        return _hook(hook, count, arg, result=result)
+    for rules in (_load_rule, _operator_rule, _display_rule, _control_rule):
+        if found := rules(name, arg):
+            return found
+    return _call_rule(name, arg, keywords)
+
+
+def _load_rule(name: str, arg: Any) -> _Code | None:
+    null = [("LOAD_CONST", NULL)]
+    match name:
+        case "PUSH_NULL":
+            return null
+        case "LOAD_GLOBAL" | "LOAD_ATTR" | "LOAD_METHOD":
+            to_call, word = arg if type(arg) is tuple else (name == "LOAD_METHOD", arg)
+            if name == "LOAD_GLOBAL":  # attributes of the value may be taken before it is called
+                return null * to_call + _hook("load_global", 0, word)
+            return _hook("getattr", 1, word) + null * to_call
+        case "LOAD_SUPER_ATTR":
+            return _hook("call", 3, ()) + _hook("getattr", 1, arg[2]) + null * arg[0]
+        case "LOAD_DEREF" | "STORE_DEREF" | "DELETE_DEREF":
+            cell = "LOAD_CLOSURE" if _VERSION < (3, 13) else "LOAD_FAST", arg
+            hook = name.lower().replace("deref", "cell")
+            return [cell, *_hook(hook, 1 + (hook == "store_cell"), arg.name, result=hook == "load_cell")]
+        case "IMPORT_FROM":
+            return [_DUPLICATE, *_hook("import_from", 1, arg)]
+    return None
+
+
+def _operator_rule(name: str, arg: Any) -> _Code | None:
+    if name == "COMPARE_OP":
+        relation, _, to_bool = arg.name.lower().partition("_")
+        return _hook("operate", 2, relation) + (_hook("truth", 1) if to_bool else [])
+    if name in ("BINARY_SLICE", "STORE_SLICE"):
+        return [("BUILD_SLICE", 2), *_rule(name.replace("SLICE", "SUBSCR"), UNSET, ())]
+    if name == "BINARY_OP":
+        name = dis._nb_ops[arg][0].replace("NB_INPLACE", "INPLACE").replace("NB_", "BINARY_")  # type: ignore[attr-defined]
+    form, _, operator = name.partition("_")
+    if form in ("BINARY", "INPLACE", "UNARY") and operator in _OPERATORS:
+        return _hook("operate", 1 if form == "UNARY" else 2, "i" * (form == "INPLACE") + _OPERATORS[operator])
+    return None
+
+
+def _display_rule(name: str, arg: Any) -> _Code | None:
+    """Dicts and sets hash what goes into them, and f-strings print it."""
+    match name:
+        case "BUILD_MAP" | "BUILD_SET":
+            return _hook(name.lower(), arg * (2 if name == "BUILD_MAP" else 1))
+        case "MAP_ADD" | "SET_ADD" | "DICT_UPDATE" | "SET_UPDATE":
+            count = 2 if name == "MAP_ADD" else 1
+            return [*_reach(arg + count), *_hook(name.lower(), count + 1, result=False)]
+        case "FORMAT_VALUE":
+            convert = _hook("convert", 1, arg & 3)
+            return [_SWAP, *convert, _SWAP, *_hook("format", 2)] if arg & 4 else convert + _hook("format", 1)
+    return None
+
+
+def _reach(depth: int) -> _Code:
+    """Push the value that lies ``depth`` down the stack."""
+    if _VERSION > (3, 10):
+        return [("COPY", depth)]
+    return [*[("ROT_N", depth)] * (depth - 1), ("DUP_TOP",), ("ROT_N", depth + 1)]
+
+
+def _control_rule(name: str, arg: Any) -> _Code | None:
+    match name:
+        case "JUMP_IF_TRUE_OR_POP" | "JUMP_IF_FALSE_OR_POP":
+            jump = f"POP_JUMP_{'FORWARD_' * (_VERSION > (3, 10))}IF_{name.split('_')[2]}"
+            return [_DUPLICATE, *_hook("truth", 1), (jump, arg), ("POP_TOP",)]
+        case "POP_EXCEPT":
+            return [(name,), *_hook("carry_on", 0, result=False)]
+        case "RAISE_VARARGS":
+            one = _hook("exception", 1)
+            return [*[[], one, [*one, _SWAP, *one, _SWAP]][arg], (name, arg)]
+        case "GET_LEN":
+            return [_DUPLICATE, *_hook("length", 1)]
+        case "MATCH_CLASS" | "MATCH_KEYS":
+            found = _hook("match_class", 3, arg) if name == "MATCH_CLASS" else _reach(2) * 2 + _hook("match_keys", 2)
+            return found + [_DUPLICATE, ("LOAD_CONST", None), ("IS_OP", 1)] * (_VERSION == (3, 10))
+    return None
+
+
+def _call_rule(name: str, arg: Any, keywords: tuple[str, ...]) -> _Code:
+    """The hook gets the callee and its arguments, perhaps with a ``NULL`` among the first two, and then the names."""
+    match name:
+        case "CALL" | "CALL_METHOD":
+            return _hook("call", arg + 2, keywords)
+        case "CALL_FUNCTION":
+            return _hook("call", arg + 1, ())
+        case "CALL_FUNCTION_KW" | "CALL_KW":
+            return _hook("call", arg + (3 if name == "CALL_KW" else 2))
+        case "CALL_FUNCTION_EX":
+            return _hook("call_unpacking", 2 + (arg & 1) + (_VERSION > (3, 10)), *[None] * (not arg & 1))
+    raise UnknownCode(name)

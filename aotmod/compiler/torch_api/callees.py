@@ -1,0 +1,94 @@
+"""Sorts torch's own functions: operators on tensors, settings, and plain values. Any other is unknown."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import Any
+
+import torch
+
+from ...runtime.torch_api import OPERATOR_TYPES
+
+_C: Any = torch._C
+
+NATIVE_MODULE = "torch._C"
+TENSOR_BASE = _C.TensorBase
+LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
+MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"training"}
+BACKWARD_HOOK_SETUP = torch.utils.hooks.BackwardHook.setup_input_hook
+HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+set_grad_enabled = _C._set_grad_enabled
+
+_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_OPERATOR_MODULES = (_C._nn, _C._linalg, _C._fft, _C._special)
+_NOT_OPERATORS = re.compile(r"__new__|from_numpy|frombuffer|from_file|_(cufft|functionalize|enable|disable|sync|print|to_func).*")
+
+# The state that every plan guards answers these.
+IN_STATE = (
+    *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_default_dtype, _C._is_any_autocast_enabled),
+    *(_C._get_tracing_state, _C._is_tracing, _C._are_functorch_transforms_active, _C._get_deterministic_algorithms),
+    *(_C._is_torch_function_enabled, _C._is_torch_function_mode_enabled, _C._len_torch_function_stack),
+)
+# These change only what is cached or logged.
+NO_EFFECT = (
+    *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting, torch.clear_autocast_cache),
+    *(torch.set_autocast_cache_enabled, _C._log_api_usage_once),
+)
+_GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(is|has)_?\w+|_\w+_get(DeviceCount|Device|CompiledVersion|Accelerator)")
+
+# The switches that pick the attention kernel, which torch reads in C++, and what sets each.
+ATTENTION_SWITCHES = {
+    "_set_sdp_use_flash": "_get_flash_sdp_enabled",
+    "_set_sdp_use_mem_efficient": "_get_mem_efficient_sdp_enabled",
+    "_set_sdp_use_math": "_get_math_sdp_enabled",
+    "_set_sdp_use_cudnn": "_get_cudnn_sdp_enabled",
+    "_set_sdp_use_overrideable": "_get_overrideable_sdp_enabled",
+    "_set_sdp_priority_order": "_get_sdp_priority_order",
+    "_set_math_sdp_allow_fp16_bf16_reduction": "_get_math_sdp_allow_fp16_bf16_reduction",
+}
+_SETTERS = {
+    **ATTENTION_SWITCHES,
+    "_set_grad_enabled": "is_grad_enabled",
+    "set_autocast_enabled": "is_autocast_enabled",
+    "set_autocast_dtype": "get_autocast_dtype",
+    "_set_fp32_precision_setter": "_get_fp32_precision_getter",
+    **{name: name.replace("_set", "_get", 1) for name in dir(_C) if re.match("_set_(cudnn|mkldnn|onednn)_", name)},
+}
+# Each setting that forward may change for a while: the name of its getter, by the id of its setter.
+SETTERS = {id(getattr(_C, name)): getter for name, getter in _SETTERS.items() if hasattr(_C, name) and hasattr(_C, getter)}
+
+
+def native(name: str) -> Any:
+    return getattr(_C, name)
+
+
+def is_operator(callee: Any) -> bool:
+    """Whether its results depend only on its arguments and on settings, so that it can run on fakes."""
+    kind = type(callee)
+    if kind is types.FunctionType:
+        module = callee.__globals__.get("__name__")
+        return module in _PYTHON_OPERATORS and (not callee.__closure__ or module == "torch._tensor")
+    if kind is types.BuiltinFunctionType:
+        name = callee.__name__
+        owners = (_C._VariableFunctions, *_OPERATOR_MODULES)
+        return any(getattr(owner, name, None) is callee for owner in owners) and not _NOT_OPERATORS.fullmatch(name)
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return callee.__objclass__ is TENSOR_BASE
+    return issubclass(kind, OPERATOR_TYPES) or callee is torch.Tensor or kind is type(torch.FloatTensor)
+
+
+def is_getter(callee: Any) -> bool:
+    """Whether it only reports some state of torch's, so that it can be asked again."""
+    if not callable(callee) or type(callee).__name__ not in ("builtin_function_or_method", "instancemethod"):
+        return False
+    if not str(getattr(callee, "__module__", "")).startswith("torch"):
+        return False
+    group = getattr(getattr(_C, "_distributed_c10d", None), "ProcessGroup", None)
+    return bool(_GETTER.fullmatch(callee.__name__)) or any(callee is vars(group or object).get(n) for n in ("rank", "size"))
+
+
+def is_function_apply(callee: Any) -> bool:
+    """Whether it is ``Function.apply``: the Python function, or in later versions, the native class method."""
+    stored = (vars(cls).get("apply") for cls in torch.autograd.Function.__mro__)
+    return any(callee is getattr(method, "__func__", method) for method in stored if method)

@@ -1,0 +1,59 @@
+"""Keeps torch's tracers from changing the whole process while they work for aotmod.
+
+To record a graph, FX replaces ``nn.Module.__call__`` and ``__getattr__``, and raises a global flag. AOTAutograd
+rewinds the random generator when it ends, and with it what other threads have drawn. aotmod's graphs call no modules
+and draw nothing, so it needs none of this. For any other caller, the three overrides here only pass through.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch._functorch import aot_autograd
+from torch._subclasses import fake_tensor
+from torch.fx import _symbolic_trace
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
+
+from ...runtime import interrupts
+
+_ours = contextvars.ContextVar("aotmod is recording", default=False)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    token = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(token)
+
+
+class _NoPatcher(contextlib.nullcontext):  # type: ignore[type-arg]
+    def __enter__(self) -> Any:
+        return self
+
+    def patch_method(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    trace: Any = _symbolic_trace.Tracer.trace
+    if not _ours.get():
+        return trace(tracer, *args, **kwargs)
+    # The same code with globals of its own, which is also where it raises its flag.
+    skipped = dict.fromkeys(("_patch_wrapped_functions", "_autowrap_check"), lambda *_: None)
+    scope = {**trace.__globals__, **skipped, "_new_patcher": _NoPatcher}
+    with interrupts.held():
+        return types.FunctionType(trace.__code__, scope, None, trace.__defaults__, trace.__closure__)(tracer, *args, **kwargs)
+
+
+_preserve_rng_state = aot_autograd.preserve_rng_state
+
+PythonKeyTracer.trace = _trace  # type: ignore[assignment]
+aot_autograd.preserve_rng_state = lambda: contextlib.nullcontext() if _ours.get() else _preserve_rng_state()  # type: ignore[assignment, return-value]
+logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _ours.get())  # eager will raise the user's error

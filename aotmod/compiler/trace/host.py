@@ -1,0 +1,203 @@
+"""Tells the machine that runs Python about tensors: what stands in for them, and which calls are torch's."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import operator
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ...plan import paths
+from ...plan.constants import MISSING
+from ...plan.paths import Call
+from ...runtime import torch_api as runtime_api
+from ...runtime.call.describe import describe
+from ...runtime.run import loop
+from ..python import process, protocols, pure
+from ..python.host import Host
+from ..python.machine import Native
+from ..python.run import make_machine
+from ..torch_api import callees, fakes, symbolic
+from . import checkpoints, functions, inputs, operators, scan, settings
+from .choices import Choices
+from .recording import Recording
+from .shapes import History
+from .tape import tensors_in
+
+_VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
+_MARKERS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
+
+
+def start_recording(call: Call, history: History, choices: Choices, state: dict[str, Any]) -> Recording:
+    host = _TensorHost()
+    host.r = Recording(make_machine(call, host), history, choices, state)
+    return host.r
+
+
+class _TensorHost(Host):
+    libraries = ("torch", "numpy")
+    own_fields = callees.MODULE_FIELDS
+    r: Recording
+
+    def stand_in(self, read: int) -> Any:
+        r, value = self.r, self.r.m.reads.values[read]
+        if type(value) is int:
+            return r.shapes.integer(read)
+        if issubclass(type(value), runtime_api.OPERATOR_TYPES):
+            r.m.reads.guard(read, "pin", describe(value))
+            return value
+        if not issubclass(type(value), torch.Tensor):
+            return NotImplemented
+        r.inputs[read] = inputs.lift(r.m, r.shapes, read, r.choices.promote and r.grad_mode)
+        return r.inputs[read].fake
+
+    def class_of(self, value: Any) -> type:
+        kind = type(value)
+        return torch.Tensor if kind is fakes.FakeTensor else symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
+
+    def before_read(self, read: int) -> None:
+        """A guard is checked when forward runs, which is too early for state that may change before backward."""
+        m = self.r.m
+        if self.r.in_backward and type(m.reads.values[read]) in (bool, int, float) and m.course.is_users(m.course.frame()):
+            entry, holder = m.reads.list[read], m.reads.list[read].parent
+            is_fixed = issubclass(type(m.reads.values[holder]), tuple) or entry.step in ("call", "call_with")
+            is_global = m.reads.list[holder].arg in ("__globals__", "__kwdefaults__") or m.reads.list[holder].step == "vars" and issubclass(type(m.reads.values[m.reads.list[holder].parent]), types.ModuleType)
+            if not is_fixed and not is_global:
+                m.refuse(f"reads {m.reads.label(read)} in a custom backward", "Pass it to forward and keep it on ctx.")
+
+    def repair(self, args: Sequence[Any]) -> str:
+        return operators.REGISTER if any(True for _ in tensors_in([a for a in args if type(a) in (tuple, list, fakes.FakeTensor)])) else ""
+
+    def is_instance(self, value: Any, cls: Any) -> bool | None:
+        if not self.is_proxy(value):
+            return None
+        if cls is fakes.FakeTensor:  # libraries ask this before they branch on a tensor's values
+            return True
+        if type(cls) is type(torch.FloatTensor):
+            return isinstance(value, cls)
+        read = self.r.m.outside.read_of(value)
+        own = self.attributes(value) if read is None else vars(self.r.m.reads.values[read])
+        # Their metaclasses look for a mark on the tensor. Where there is none, a guard for each would only cost time.
+        if any(cls is marker for marker in _MARKERS) and not own:
+            return type.__subclasscheck__(cls, self.r.m.class_of(value))
+        return None
+
+    def makes_attributes(self, obj: Any) -> bool:
+        return type(obj) in callees.LAZY_NAMESPACES
+
+    def is_symbol(self, value: Any) -> bool:
+        return type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+    def hint(self, number: Any) -> Any:
+        return symbolic.hint(number)
+
+    def fix(self, number: Any) -> Any:
+        if self.is_symbol(number):
+            return self.r.shapes.fix(number)
+        if not issubclass(type(number), tuple):
+            return number
+        items = list(map(self.fix, tuple.__iter__(number)))
+        is_same = all(new is old for new, old in zip(items, tuple.__iter__(number)))
+        return number if is_same else paths.builtin_base(type(number)).__new__(type(number), items)
+
+    def source(self, number: Any) -> int | None:
+        return self.r.shapes.read_of(number) if type(number) is torch.SymInt else None
+
+    def note_key(self, key: int) -> None:
+        self.r.shapes.note_slot(key)
+
+    def is_proxy(self, value: Any) -> bool:
+        return type(value) is fakes.FakeTensor
+
+    def attributes(self, proxy: Any) -> dict[str, Any]:
+        return self.r.attributes.setdefault(id(proxy), (proxy, {}))[1]
+
+    def field(self, proxy: Any, name: str, *value: Any) -> Any:
+        return operators.field(self.r, proxy, name, *value)
+
+    def model(self, callee: Any) -> Callable[..., Any] | None:
+        if model := _MODELS.get(id(callee)) or _find(callee):
+            return lambda m, /, *args, **kwargs: model(self.r, *args, **kwargs)
+        return None
+
+
+def _bound(model: Callable[..., Any], callee: Any) -> Callable[..., Any]:
+    return lambda r, /, *args, **kwargs: model(r, callee, *args, **kwargs)
+
+
+def _find(callee: Any) -> Callable[..., Any] | None:
+    owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
+    if callees.is_operator(callee):
+        is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
+        return _bound(functions.call_operator if is_registered else operators.operate, callee)
+    if id(callee) in callees.SETTERS:
+        return _bound(settings.change, callee)
+    if any(callee is getter for getter in callees.IN_STATE) or callees.is_getter(callee):
+        return _bound(settings.ask, callee)
+    if callees.is_function_apply(callee):
+        return functions.apply
+    if owner is torch.Size:
+        return _bound(_size_method, callee)
+    if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ not in ("__enter__", "__getattribute__"):
+        return lambda r, /, *args, **kwargs: pure.call(callee, r.m, *args, **kwargs)
+    if type(callee) is types.FunctionType and callee.__globals__.get("__name__") == "aotmod.twin":
+        return _bound(_inline, callee) if "__wrapped__" in vars(callee) else None
+    return None
+
+
+def _inline(r: Recording, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled function becomes part of this graph."""
+    return r.m.call(r.m.call(getattr, compiled, "__wrapped__"), *args, **kwargs)
+
+
+def _size_method(r: Recording, method: Any, size: Any, /, *args: Any) -> Any:
+    if method.__name__ in ("__getitem__", "__mul__", "__rmul__"):
+        return method(size, protocols.fixed_index(r.m, *args))
+    if method.__name__ == "numel":
+        return r.m.call(functools.reduce, operator.mul, size, 1)
+    if method.__name__ in ("__add__", "__radd__"):
+        return method(size, *args) if issubclass(type(args[0]), tuple) else NotImplemented
+    return pure.call(method, r.m, size, *args)
+
+
+def _make_size(r: Recording, sizes: Any = ()) -> torch.Size:
+    return torch.Size([protocols.index(r.m, size) for size in protocols.iterate(r.m, sizes)])
+
+
+def _has_torch_function(r: Recording, *args: Any) -> bool:
+    """torch's own layers ask before they take a fused path that has no backward and no fake kernel."""
+    m, frame = r.m, r.m.course.frame()
+    if frame and str(frame.f_globals["__name__"]).startswith("torch.nn.modules."):
+        return True
+    values = [item for arg in args for item in (protocols.iterate(m, arg) if type(arg) in (tuple, list) else [arg])]
+    return any(not m.host.is_proxy(v) and m.lookup(m.class_of(v), "__torch_function__") is not MISSING for v in values)
+
+
+def _context_value(r: Recording, variable: Any, /, *default: Any) -> Any:
+    if variable is loop.tracer:
+        return Native(functools.partial(scan.record, r))
+    return process.get_variable(r.m, variable, *default)
+
+
+def _backward_hook(r: Recording, *_: Any) -> None:
+    r.refuse("calls a module that has a backward hook", "Put the hook on the compiled layer itself.")
+
+
+_MODELS: dict[int, Callable[..., Any]] = {
+    **{id(function): lambda r, *args: 0 for function in callees.NO_EFFECT},
+    **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
+    id(torch.Size): _make_size,
+    id(checkpoint): checkpoints.call,
+    id(contextvars.ContextVar.get): _context_value,
+    id(callees.BACKWARD_HOOK_SETUP): _backward_hook,
+    id(torch.inference_mode.__enter__): settings.enter_inference,
+    id(torch.inference_mode.__exit__): settings.leave_inference,
+    id(torch.is_inference_mode_enabled): settings.in_inference,
+    id(torch.profiler.record_function.__enter__): lambda r, block: block,
+    id(torch.profiler.record_function.__exit__): lambda r, *args: None,
+}

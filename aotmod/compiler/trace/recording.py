@@ -1,0 +1,107 @@
+"""The state of one attempt at a trace, which the models of torch's functions share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from ...plan.errors import SCAN_REPAIR
+from ..python.course import Place
+from ..python.machine import Machine
+from ..torch_api import fakes
+from .choices import Choices, Restart
+from .inputs import Input
+from .shapes import History, Shapes
+from .tape import Entry, Replay, Tape, tensors_in
+
+MAX_NODES = 2000
+
+Region = dict[str, list[str | None]]
+
+
+class Recording:
+    def __init__(self, machine: Machine, history: History, choices: Choices, state: dict[str, Any]) -> None:
+        self.m, self.refuse, self.choices, self.state = machine, machine.refuse, choices, state
+        self.grad_mode = state["grad mode"] and not state["inference mode"]
+        self.shapes = Shapes(machine, history, choices)
+        self.symbols = self.shapes.symbols
+        self.inputs: dict[int, Input] = {}  # by read
+        self.tapes = [Tape()]  # the whole call's, then those of the functions and steps that are running
+        self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # of new tensors, by id
+        self.asked_requires_grad = False
+        self.through_data: dict[int, Place] = {}  # storages reached by .data, whose updates autograd does not count
+        self.false_views: list[tuple[torch.Tensor, int, Place]] = []  # traced as copies: their versions must stay
+        self.checkpoints = 0  # how many are running
+        self.checkpoint_place: Place | None = None
+        self.in_backward = self.in_step = False
+        self.changed_settings: dict[tuple[Any, ...], Any] = {}  # see settings.py
+        self.inference_blocks: list[bool] = []  # for each that is open, the grad mode around it
+        self.regions: list[Region] = []  # see functions.py
+        self.steps: list[dict[str, Any]] = []  # the graphs of each scan
+        self.replay_places: list[Place] = []
+        self._nodes = 0
+        self._counting = fakes.Counting(self._count)
+
+    def release(self) -> None:
+        """Let go of the user's objects now. The recording itself is in cycles, and in torch's caches."""
+        self.inputs.clear()
+        self.m.release()
+
+    def restart(self) -> NoReturn:
+        self.m.course.end(Restart())
+
+    def demote(self) -> None:
+        """Something depends on whether the first argument really requires grad."""
+        if any(entry.promoted for entry in self.inputs.values()):
+            self.choices.promote = False
+            self.restart()
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a function of tensors on fakes."""
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # or it would keep a fake
+        try:
+            with self.symbols.faking(), self._counting:
+                return function(*args, **kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+    def record(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any, *tags: str
+    ) -> None:
+        used, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
+        for tape in self.tapes[1:]:
+            tape.note(used, made)
+        self.tapes[-1].entries.append(Entry(function, tuple(args), kwargs, made, frozenset(tags), self.m.course.place()))
+
+    @contextlib.contextmanager
+    def apart(self, inputs: Sequence[Any] = ()) -> Iterator[Tape]:
+        """Record the block on a tape of its own."""
+        self.tapes.append(Tape())
+        for tape in self.tapes[1:]:
+            tape.note((), list(tensors_in(inputs)))
+        try:
+            with fakes.without_modes():
+                yield self.tapes[-1]
+        finally:
+            self.tapes.pop()
+
+    def replay(self, recorded: Sequence[Any], tensors: Sequence[Any]) -> Replay:
+        replay = Replay(self.symbols, self.replay_places)
+        replay.bind(recorded, tensors)
+        return replay
+
+    def _count(self, nodes: int) -> None:
+        self._nodes += 0 if self.in_backward else nodes
+        self.limit(self._nodes)
+
+    def limit(self, nodes: int) -> None:
+        if nodes > MAX_NODES:
+            self.refuse(
+                f"takes the graph past its limit of {MAX_NODES} operations",
+                f"Compile the layers inside, or shorten the loop. {SCAN_REPAIR}",
+                self.m.course.last_loop,
+            )

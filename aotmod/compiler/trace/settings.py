@@ -1,0 +1,82 @@
+"""torch's settings. One that ``forward`` asks about is guarded by asking again, and one that it changes is taped."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..python import protocols
+from ..torch_api import callees
+from .recording import Recording
+
+
+def ask(r: Recording, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(getter is known for known in callees.IN_STATE) or (getter, *args) in r.changed_settings:
+        return getter(*args, **kwargs)
+    read = r.m.outside.read_of(getter)
+    return r.m.ask_again(_read_of(r, getter.__name__) if read is None else read, args, kwargs)
+
+
+def _read_of(r: Recording, name: str) -> int:
+    take = r.m.reads.take
+    return take(take(take(0, "module", callees.NATIVE_MODULE), "vars"), "item", name)
+
+
+def guard_attention(r: Recording, query: torch.Tensor) -> None:
+    """Only the switches that can matter: each costs every call some 50 ns."""
+    flash, efficient, math, cudnn, overrideable, order, reduction = callees.ATTENTION_SWITCHES.values()
+    names = [flash, efficient, math, cudnn]
+    names += [overrideable, order] * (query.device.type != "cpu")
+    names += [reduction] * (query.element_size() < 4 or torch.is_autocast_enabled(query.device.type))
+    for name in names:
+        if type(answer := ask(r, callees.native(name))) is list:
+            r.m.overlay.current(answer)
+
+
+def change(r: Recording, setter: Any, /, *args: Any) -> None:
+    getter = callees.native(callees.SETTERS[id(setter)])
+    args = tuple(list(protocols.iterate(r.m, arg)) if type(arg) is list else r.m.host.fix(arg) for arg in args)
+    if type(before := ask(r, getter, *args[:-1])) is list:
+        r.m.overlay.current(before)
+    entry = functools.partial(_set, r, getter, setter)
+    entry(*args)
+    r.record(entry, args, {}, None)
+
+
+def _set(r: Recording, getter: Any, setter: Any, *args: Any) -> None:
+    r.changed_settings.setdefault((getter, *args[:-1]), (setter, getter(*args[:-1])))
+    setter(*args)
+
+
+@contextlib.contextmanager
+def kept(r: Recording) -> Iterator[None]:
+    """Put back each setting that the block changes. It must have done so itself, unless it fails."""
+    around, r.changed_settings = r.changed_settings, {}
+    try:
+        yield
+        if any(getter(*key) != before for (getter, *key), (_, before) in r.changed_settings.items()):
+            r.refuse("changes one of torch's global settings")
+    finally:
+        for (_, *key), (setter, before) in r.changed_settings.items():
+            setter(*key, before)
+        r.changed_settings = around
+
+
+def enter_inference(r: Recording, block: Any) -> None:
+    """It is traced as ``no_grad``, which keeps track of views."""
+    if not protocols.truth(r.m, r.m.call(getattr, block, "mode")):
+        r.refuse("leaves inference mode", "Use torch.enable_grad().")
+    r.inference_blocks.append(torch.is_grad_enabled())
+    change(r, callees.set_grad_enabled, False)
+
+
+def leave_inference(r: Recording, *_: Any) -> None:
+    change(r, callees.set_grad_enabled, r.inference_blocks.pop())
+
+
+def in_inference(r: Recording) -> bool:
+    return r.state["inference mode"] or bool(r.inference_blocks)

@@ -1,0 +1,87 @@
+"""The torch-level calls that one run of ``forward`` made. AOTAutograd replays them, and never sees the user's code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ...runtime import interrupts
+from ..python.course import Place
+from ..torch_api import fx, symbolic
+
+Tensors = list[torch.Tensor]
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif type(value) is slice:
+        yield from tensors_in((value.start, value.stop, value.step))
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+class Entry(NamedTuple):
+    """``args``, ``kwargs`` and ``results`` hold the fakes of the run, which name the tensors of a replay."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Tensors
+    tags: frozenset[str]  # for the nodes that it records
+    place: Place
+
+
+@dataclass
+class Tape:
+    entries: list[Entry] = field(default_factory=list)
+    defined: set[int] = field(default_factory=set)  # the ids of its inputs and of the tensors that it makes
+    free: dict[int, torch.Tensor] = field(default_factory=dict)  # the other tensors that it uses
+
+    def note(self, used: Sequence[torch.Tensor], made: Sequence[torch.Tensor] = ()) -> None:
+        self.free.update((id(tensor), tensor) for tensor in used if id(tensor) not in self.defined)
+        self.defined.update(id(tensor) for tensor in made if id(tensor) not in self.free)
+
+
+class Replay:
+    """The tensors of one replay. As an entry's argument, the class itself stands for the replay that is running."""
+
+    def __init__(self, symbols: symbolic.Symbols, places: list[Place], known: dict[int, torch.Tensor] | None = None) -> None:
+        self._symbols, self._places = symbols, places
+        self._tensors = dict(known or {})
+
+    def branch(self) -> Replay:
+        return Replay(self._symbols, self._places, self._tensors)
+
+    def bind(self, fakes: Sequence[Any], tensors: Sequence[Any]) -> None:
+        self._tensors.update((id(fake), tensor) for fake, tensor in zip(fakes, tensors, strict=True) if fake is not None)
+
+    def value(self, recorded: Any) -> Any:
+        kind = type(recorded)
+        if issubclass(kind, torch.Tensor):
+            return self._tensors[id(recorded)]
+        if kind in symbolic.SYMBOLIC:
+            return self._symbols.recompute(recorded)
+        if kind in (tuple, list, torch.Size):
+            return kind([self.value(item) for item in recorded])
+        if kind is dict:
+            return {name: self.value(item) for name, item in recorded.items()}
+        if kind is slice:
+            return slice(*self.value((recorded.start, recorded.stop, recorded.step)))
+        return self if recorded is Replay else recorded
+
+    def run(self, tape: Tape) -> None:
+        """If an entry fails, its place is left last in ``places``."""
+        for entry in tape.entries:
+            interrupts.deliver()
+            self._places.append(entry.place)
+            args, kwargs = self.value(entry.args), self.value(entry.kwargs)
+            with fx.tagging(set(entry.tags)) if entry.tags else contextlib.nullcontext():
+                result = entry.function(*args, **kwargs)
+            self.bind(entry.results, list(tensors_in(result)))
+            self._places.pop()
