@@ -23,6 +23,7 @@ from .options import Options
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
 from .plan.paths import Call, label
+from .runtime.call.describe import why_unsaveable
 from .runtime.run import graphs
 from .store import archive, fingerprint
 
@@ -182,10 +183,8 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
         raise ArtifactError(f"there is nothing to save: this {type(compiled).__name__} {state}.")
     contents = archive.Archive()
     for name, variant in variants.values():
-        if variant.plan.objects:
-            raise ArtifactError(
-                f"cannot save {variant.name}: another process could not find {variant.plan.objects[0]!r:.80}"
-            )
+        if reason := why_unsaveable(variant.plan):
+            raise ArtifactError(f"cannot save {variant.name}: {reason}")
         contents.plans.append((name, variant.plan))
         if variant.executable and all(build is not variant.executable.build for build in contents.builds):
             contents.builds.append(variant.executable.build)

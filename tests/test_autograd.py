@@ -47,7 +47,31 @@ def frozen_norm(h):
     return h * norm
 
 
+class Paired(torch.autograd.Function):
+    """Has a ``setup_context``, a default, an output with no gradient, and one that is no tensor."""
+
+    @staticmethod
+    def forward(x, scale=2.0):
+        return x * scale, x.argmax(), "name", x.cos()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.scale = inputs[1]
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx, grad, _, __, unused):
+        assert unused is None
+        return grad * ctx.scale * 3, None
+
+
+stored_apply = Doubled.apply
+
 LAYERS = {
+    "stored_apply": lambda: Applied(lambda h: stored_apply(h, h.cos()) * h),
+    "setup_context": lambda: Applied(lambda h: Paired.apply(h)[0] * h),
+    "registered_backward": lambda: Applied(lambda h: cube(h) * h),
     "detach": lambda: Applied(lambda h: h * h.detach()),
     "no_grad": lambda: Applied(frozen_norm),
     "dropout": lambda: Applied(lambda h: F.dropout(h).tanh()),

@@ -1,6 +1,7 @@
 """Each difference from eager that docs/differences.md lists, in its order."""
 
-import functools
+import importlib.util
+import sys
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_a_stacks_container_is_not_shared():
     assert len(compiled) == 2
 
 
-def test_torchs_own_python_is_taken_on_trust(monkeypatch):
+def test_the_inside_of_an_operator_is_taken_on_trust(monkeypatch):
     compiled, x = compile(nn.Softsign()), torch.ones(2)
     wanted = compiled(x)
     monkeypatch.setattr(torch.Tensor, "abs", lambda t: t * 3)
@@ -104,12 +105,26 @@ def test_torchs_own_python_is_taken_on_trust(monkeypatch):
     assert not torch.equal(nn.Softsign()(x), wanted)
 
 
-def test_an_lru_cache_of_two_arguments_is_taken_to_be_pure():
-    source = [2.0]
-    remembered = functools.lru_cache(lambda a, b: source[0])
-    remembered(0, 0)
-    compiled, x = compile(lambda x: x * remembered(0, 0)), torch.ones(1)
-    compiled(x)
-    source[0] = 3.0
-    remembered.cache_clear()
-    assert compiled(x).item() == 2
+def test_a_native_replacement_is_taken_to_equal_the_python_that_it_replaced(monkeypatch, tmp_path):
+    (tmp_path / "fast.py").write_text("def adler32(data):\n    return 3\n\n\nfrom zlib import adler32\n")
+    spec = importlib.util.spec_from_file_location("zlib.fast", tmp_path / "fast.py")
+    monkeypatch.setitem(sys.modules, spec.name, fast := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(fast)
+    assert compile(lambda x: x * fast.adler32(b""))(torch.ones(1)) == 3 and fast.adler32(b"") == 1
+
+
+def test_a_block_of_inference_mode_is_one_of_no_grad():
+    compiled = compile(torch.inference_mode()(lambda x: x * 2))
+    out = compiled(torch.ones(2, requires_grad=True))
+    assert not out.requires_grad and not out.is_inference() and counts() == (1, 1)
+
+
+def test_a_profiler_range_inside_forward_is_not_recorded():
+    def marked(x):
+        with torch.profiler.record_function("inner"):
+            return x + 1
+
+    compiled = compile(marked, example_inputs=torch.ones(2))
+    with torch.profiler.profile() as profile:
+        compiled(torch.ones(2))
+    assert "inner" not in {event.name for event in profile.events()} and counts() == (1, 1)

@@ -1,20 +1,26 @@
 """What cannot be checked or replayed runs eagerly, once warned of, and never wrongly."""
 
 import ctypes
+import itertools
 import logging
+import os
 import random
+import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import aotmod
 from helpers import close, compile, counts, lenient
 
-X = torch.tensor([1.0, 2.0])
-OUTSIDE, TOTAL = [], 0
+X, LOGGER = torch.tensor([1.0, 2.0]), logging.getLogger("tests")
+OUTSIDE, TOTAL, TICKS, LOCK = [], 0, itertools.count(), threading.Lock()
+ARRAY, LONG, LABS = np.ones(2, np.float32), [0.0] * 5000, ctypes.CDLL(None).labs
 
 
 @torch.library.custom_op("tests::opaque", mutates_args=())
@@ -22,9 +28,27 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-def count_globally(x):
+class Settings:
+    pass
+
+
+class Noisy:
+    def __del__(self):
+        OUTSIDE.append("gone")
+
+
+def count_under_lock(x):
     global TOTAL
-    TOTAL += 1
+    with LOCK:
+        TOTAL += 1
+    return x
+
+
+def wait_for_stream(x):
+    try:
+        torch.cuda.Event().record()
+    except (RuntimeError, AssertionError):  # there is no GPU
+        pass
     return x
 
 
@@ -41,9 +65,21 @@ CAUSES = {
     "branches on a tensor's value": [lambda x: x if x.sum() > 0 else -x],
     "reads a tensor's value": [lambda x: x * x.tolist()[0], swallow_everything],
     "size depends on values": [lambda x: x[x > 1]],
-    "calls time.time": [lambda x: x + (time.time() < 0), lambda x: logging.getLogger("tests").error("hello") or x],
-    "changes global OUTSIDE": [lambda x: OUTSIDE.append(x) or x],
-    "assigns to the outer variable TOTAL": [count_globally],
+    "calls time.time": [lambda x: x + (time.time() < 0)],
+    "calls logging.error": [lambda x: LOGGER.error("hello") or x],
+    "calls zlib.crc32": [lambda x: x * zlib.crc32(b"a")],
+    "calls .*CFuncPtr|calls .*labs": [lambda x: x * LABS(-2)],
+    "calls _?io.open": [lambda x: open(os.devnull).close() or x],
+    "calls torch.cuda": [lambda x: torch.cuda.is_available() and torch.cuda.synchronize() or wait_for_stream(x)],
+    "advances global TICKS": [lambda x: x + (next(TICKS) < 0)],
+    "writes to a class": [lambda x: setattr(Settings, "used", True) or x],
+    "makes a Noisy, which has a __del__": [lambda x: Noisy() and x],
+    "under a lock": [count_under_lock],
+    "asks a tensor for is_shared": [lambda x: x + x.is_shared()],
+    "passes global ARRAY, a ndarray": [lambda x: x * torch.as_tensor(ARRAY)],
+    "over 4096 entries": [lambda x: x * sum(LONG), lambda x: x * sum(LONG[i] for i in range(len(LONG)))],
+    "side effect in a checkpoint": [lambda x: checkpoint(lambda x: OUTSIDE.append(1) or x, x, use_reentrant=False)],
+    "assigns to a tensor's .data": [lambda x: checkpoint(lambda x: setattr(x * 1, "data", x) or x, x, use_reentrant=False)],
     "(?s)tests.opaque.*no fake kernel.*register_fake": [lambda x: opaque(x)],
     "(?s)memory.*torch.library.custom_op": [lambda x: x * ctypes.c_float.from_address(x.data_ptr()).value],
     "manual_seed": [lambda x: torch.manual_seed(1) and x],
@@ -94,7 +130,7 @@ def test_a_fallback_ends_when_its_cause_does():
     assert vars(aotmod.stats()) == {"traces": 3, "builds": 1, "disk_hits": 0, "eager_calls": 40}
 
 
-def test_a_write_to_a_class_is_undone_after_the_trace_and_made_by_the_eager_call():
+def test_a_write_to_a_class_is_made_only_by_the_eager_call():
     class Counting(nn.Module):
         calls = 0
 
@@ -106,6 +142,40 @@ def test_a_write_to_a_class_is_undone_after_the_trace_and_made_by_the_eager_call
     with pytest.warns(aotmod.EagerFallbackWarning, match="Counting.calls"):
         layer(X), layer(X)
     assert Counting.calls == 2
+
+
+def test_arguments_may_be_passed_in_another_way_after_a_fallback():
+    compiled = lenient(lambda x, mask=None: torch.from_numpy(x.numpy().cumsum()))
+    with pytest.warns(aotmod.EagerFallbackWarning):
+        close([compiled(x=X), compiled(X), compiled(X, X)], [X.cumsum(0)] * 3)
+
+
+def test_siblings_do_not_repeat_a_failed_trace():
+    class Routed(nn.Linear):
+        def forward(self, x, history):
+            history[self.index] = x = super().forward(x) * self.scale
+            return x if x.sum() > self.index else -x
+
+    layers = [Routed(2, 2) for _ in range(12)]
+    for index, layer in enumerate(layers):
+        layer.index, layer.scale = index, 1 / (index + 1)
+    twins = [lenient(layer) for layer in layers]
+    with pytest.warns(aotmod.EagerFallbackWarning, match="branches"):
+        for twin, layer in zip(twins, layers):
+            close(twin(X, {}), layer(X, {}))
+    assert aotmod.stats().traces == 1 and aotmod.stats().eager_calls == 12
+
+
+def test_the_limit_counts_graph_nodes_and_not_calls():
+    def idle(x):
+        for _ in range(2500):
+            x = x.contiguous()
+        return x + 1
+
+    close(compile(idle)(X), X + 1)
+    with pytest.raises(aotmod.CompileError, match="limit of 2000 operations"), torch.no_grad():
+        compile(nn.GRU(2, 2, num_layers=4, bidirectional=True))(torch.ones(30, 1, 2))
+    assert counts()[1] == 1
 
 
 @pytest.mark.parametrize("wrap", [compile, lenient])

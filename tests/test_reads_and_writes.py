@@ -1,15 +1,20 @@
 """What forward reads is checked on every call, and what it writes is replayed."""
 
+import abc
+import builtins
 import collections
 import contextvars
 import copy
 import dataclasses
 import enum
 import functools
+import importlib
 import os
+import sys
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -66,6 +71,11 @@ class Config:
     more: list = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    k: float
+
+
 def a_class(k):
     return type("Settings", (), {"k": k})
 
@@ -101,7 +111,7 @@ READS = {
     "tensor_attribute": (lambda: a_tensor(2.0), lambda o: getattr(o, "k", 0), set_k),
     "absent_attribute": (Plain, lambda o: getattr(o, "k", 2.0), set_k),
     "own_getattribute": (lambda: Renaming(k=2.0), lambda o: o.alias, set_k),
-    "past_the_hooks": (lambda: Plain(k=2.0), lambda o: object.__getattribute__(o, "k"), set_k),
+    "past_getattribute": (lambda: Plain(k=2.0), lambda o: object.__getattribute__(o, "k"), set_k),
     "copied": (lambda: Plain(k=2.0), lambda o: copy.copy(o).k + copy.deepcopy(o).k, set_k),
     "asdict": (lambda: Config(2.0), lambda o: dataclasses.asdict(o)["k"], set_k),
     "dict_subclass": (lambda: AttributeDict(k=2.0), lambda o: o.k, set_k),
@@ -114,6 +124,16 @@ READS = {
     "set_member": (lambda: set(range(10_000)), lambda o: 2 if 7 in o else 3, lambda o: o.remove(7)),
     "whole_set": (lambda: {1, 2}, sum, lambda o: o.add(3)),
     "deque": (lambda: collections.deque([2.0]), lambda o: o[0], lambda o: o.appendleft(5.0)),
+    "class_dict": (lambda: a_class(2.0), lambda o: o.__dict__["k"], set_k),
+    "formatted": (lambda: a_class(2.0), lambda o: float("{0.k}".format(o)), set_k),  # noqa: UP032
+    "absent_tensor_attribute": (lambda: torch.zeros(1), lambda o: getattr(o, "k", 2.0), set_k),
+    "added_special_method": (lambda: a_class(2.0)(), lambda o: 2 if o else 3, lambda o: setattr(type(o), "__len__", lambda _: 0)),
+    "abstract_class": (lambda: (abc.ABCMeta("A", (), {}), Plain()), lambda o: 2 + isinstance(o[1], o[0]), lambda o: o[0].register(Plain)),
+    "own_hash": (lambda: {Frozen(2.0): 2.0}, lambda o: o.get(Frozen(2.0), 3), lambda o: o.update({Frozen(1.0): o.pop(Frozen(2.0))})),
+    "default_argument": (lambda: lambda k=2.0: k, lambda o: o(), lambda o: setattr(o, "__defaults__", (5.0,))),
+    "code": (lambda: lambda: 2.0, lambda o: o(), lambda o: setattr(o, "__code__", (lambda: 5.0).__code__)),
+    "bound_native": (lambda: {"k": 2.0}.get, lambda o: o("k"), lambda o: o.__self__.update(k=5.0)),
+    "array_shape": (lambda: np.zeros((2, 3)), lambda o: o.shape[0], lambda o: o.resize((3, 2))),
     "context_variable": (lambda: contextvars.ContextVar("k", default=2.0), lambda o: o.get(), lambda o: o.set(5.0)),
 }
 
@@ -144,10 +164,70 @@ def test_the_environment_is_guarded_through_a_local_import(monkeypatch):
     assert counts() == (2, 2)
 
 
+def in_autocast(x):
+    with torch.autocast("cpu"):
+        return x[None] @ x[:, None]
+
+
+def attend(x):
+    q = (x[:, None] * torch.arange(16)).sin().bfloat16()[None, None]
+    return nn.functional.scaled_dot_product_attention(q, q, q)
+
+
+def toggled(setter, value, before):
+    return lambda patch, undo: (undo(lambda: setter(before)), setter(value))
+
+
+# What forward does, and a change to the process.
+SETTINGS = {
+    "builtins": (lambda x: x * abs(-2), lambda patch, _: patch.setattr(builtins, "abs", lambda n: max(n, -n) + (n == -2))),
+    "imported": (lambda x: x * importlib.import_module(__name__).SHIFT, lambda patch, _: patch.setitem(globals(), "SHIFT", 3.0)),
+    "tensor_method": (lambda x: x.erf(), lambda patch, _: patch.setattr(torch.Tensor, "erf", torch.Tensor.neg, raising=False)),
+    "autocast_dtype": (in_autocast, toggled(functools.partial(torch.set_autocast_dtype, "cpu"), torch.float16, torch.bfloat16)),
+    "precision": (lambda x: x * len(torch.get_float32_matmul_precision()), toggled(torch.set_float32_matmul_precision, "high", "highest")),
+    "recursion_limit": (lambda x: x * sys.getrecursionlimit(), toggled(sys.setrecursionlimit, 4321, sys.getrecursionlimit())),
+    "cudnn_attention": (attend, toggled(torch.backends.cuda.enable_cudnn_sdp, False, True)),
+    "attention_sums": (attend, toggled(torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp, True, False)),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_change_to_the_process_is_seen(name, monkeypatch, request):
+    function, change = SETTINGS[name]
+    compiled = compile(function)
+    close(compiled(X), function(X))
+    change(monkeypatch, request.addfinalizer)
+    close(compiled(X), function(X))
+    assert counts()[0] == 2
+
+
+def test_the_rank_is_guarded():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    compiled = compile(lambda x: x[torch.distributed.get_rank()] * 1)
+    for rank in range(2):
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+        try:
+            assert compiled(X) == X[rank]
+        finally:
+            torch.distributed.destroy_process_group()
+    assert counts()[0] == 2
+
+
+def test_a_setting_that_forward_changes_is_put_back_when_the_trace_fails():
+    def failing(x):
+        with torch.no_grad(), torch.autocast("cpu"), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return x.sum().item()
+
+    with pytest.raises(aotmod.CompileError, match="reads a tensor's value"):
+        compile(failing)(X)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_what_an_lru_cache_remembers_is_guarded():
     source = [2.0]
-    remembered = functools.lru_cache(lambda: source[0])
-    compiled = compile(lambda x: x * remembered())
+    remembered = functools.lru_cache(lambda cls, n, unit: source[0])
+    compiled = compile(lambda x: x * remembered(Plain, 1, unit="m"))
     close(compiled(X), X * 2)
     source[0] = 3.0
     close(compiled(X), X * 2)
@@ -166,7 +246,7 @@ def test_a_changing_int_still_matches_int():
     compiled = compile(pick)
     for value in (1, 2, 3):
         close(compiled(X, value), X * value)
-    assert counts()[1] == 3
+    assert counts() == (2, 2)
 
 
 def set_out(o, x):
@@ -254,13 +334,6 @@ def test_a_users_text_never_becomes_code(text):
     run.__qualname__, o = text, Plain(**{text: 2.0})
     assert compile(run)(o, X, **{text: X}) == text
     close(getattr(o, text)[text], X * 3)
-    assert counts() == (1, 1)
-
-
-def test_tracing_restores_classes_and_globals():
-    classes, names = [dict(vars(cls)) for cls in (Holder, Plain, nn.Linear)], set(globals())
-    compile(Holder(lambda self, x: self.o.f(x) * len(x) * isinstance(x, torch.Tensor), o=Plain(f=nn.Linear(2, 2))))(X)
-    assert classes == [dict(vars(cls)) for cls in (Holder, Plain, nn.Linear)] and names == set(globals())
     assert counts() == (1, 1)
 
 

@@ -1,3 +1,6 @@
+import itertools
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -82,14 +85,41 @@ def test_dropout_in_the_step_matches_its_gradient():
     assert counts() == (1, 1)
 
 
-def test_a_step_with_a_side_effect_runs_eagerly():
+@pytest.mark.parametrize(
+    "make, change, count",
+    [
+        (list, lambda seen: seen.append(0), len),
+        (lambda: [types.SimpleNamespace(t=0)], lambda o: setattr(o[0], "t", o[0].t + 1), lambda o: o[0].t),
+        (itertools.count, next, next),
+    ],
+)
+def test_a_step_with_a_side_effect_runs_eagerly(make, change, count):
     def run(xs):
-        seen = []
-        aotmod.scan(lambda h, x: (h + x, seen.append(h)), xs[0], xs)
-        return len(seen)
+        state = make()
+        aotmod.scan(lambda h, x: (h + x, [change(state), None][1]), xs[0], xs)
+        return count(state)
 
     with pytest.warns(aotmod.EagerFallbackWarning, match="side effect in the step"):
         assert lenient(run)(torch.ones(9, 2)) == 9
+
+
+def test_a_custom_backward_in_the_step():
+    class Halved(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / 2
+
+    def run(scan, xs, weight):
+        shared = Halved.apply(weight)
+        return scan(lambda h, x: (Halved.apply(h * shared + x), h), xs[0], xs)
+
+    inputs = torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    same_training(compile(lambda *a: run(aotmod.scan, *a)), lambda *a: run(reference, *a), *inputs)
+    assert counts() == (1, 1)
 
 
 @pytest.mark.parametrize("wrap", [compile, lambda f: f])

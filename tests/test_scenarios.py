@@ -1,4 +1,4 @@
-"""Each scenario and workload gives eager's observations, and unless it is listed otherwise, runs compiled."""
+"""Each scenario and workload gives eager's observations, and runs compiled exactly if it is not listed otherwise."""
 
 import importlib
 import inspect
@@ -55,7 +55,7 @@ def play(scenario, compile):
     return scenario(compile)
 
 
-def check(scenario, backend, may_run_eager, tolerance):
+def check(scenario, backend, runs_eagerly, tolerance):
     wanted = play(scenario, lambda m: m)
     with mock.patch.object(catalog.log, "info") as logged:
         got = play(scenario, lambda m: aotmod.compile(m, backend=backend))
@@ -68,14 +68,13 @@ def check(scenario, backend, may_run_eager, tolerance):
             torch.testing.assert_close(b, a, rtol=0, atol=limit * scale)
         else:
             assert (type(b), b) == (type(a), a)
-    if not may_run_eager:
-        assert aotmod.stats().builds and not aotmod.stats().eager_calls
+    assert bool(aotmod.stats().eager_calls) == runs_eagerly and (runs_eagerly or aotmod.stats().builds)
 
 
 @pytest.mark.parametrize("name, backend", [(n, "aten") for n in SCENARIOS] + [(n, "inductor") for n in ON_INDUCTOR])
 def test_scenario_matches_eager(name, backend):
     file, function = name.split(".")
-    check(getattr(FILES[file], function), backend, function in FILES[file].MAY_RUN_EAGER, 1e-4)
+    check(getattr(FILES[file], function), backend, function in FILES[file].RUN_EAGERLY, 1e-4)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -93,4 +92,4 @@ def test_every_scenario_on_inductor(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_every_workload(name, backend):
-    check(workloads.WORKLOADS[name], backend, name in workloads.MAY_RUN_EAGER, 1e-3)
+    check(workloads.WORKLOADS[name], backend, name in workloads.RUN_EAGERLY, 1e-3)

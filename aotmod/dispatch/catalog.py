@@ -11,6 +11,7 @@ from typing import Any
 from ..options import Options
 from ..plan.constants import digest
 from ..plan.model import Build, Computation, Plan
+from ..runtime.call.describe import why_unsaveable
 from ..runtime.run.executable import Executable, accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
@@ -69,7 +70,7 @@ def note_use(plan: Plan) -> None:
 
 def keep_plan(name: str, options: Options, plan: Plan) -> None:
     _plans[name, options.dynamic].append(plan)
-    if not plan.objects and isinstance(options.backend, str):
+    if not why_unsaveable(plan) and isinstance(options.backend, str):
         _known_entries.add(cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)])))
 
 

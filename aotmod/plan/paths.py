@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .constants import MISSING, decode
+from .constants import MISSING, decode, digest
 
 FN, SELF, ARGS, KWARGS = range(4)
 ROOTS = ("fn", "self", "args", "kwargs")
@@ -89,6 +90,7 @@ STEPS = {
     "bind_at": Step("partial({0}, {1})"),
     "bind_named": Step("partial({0}, **dict({1}))"),
     "covers_at": Step("issubclass({1}, {0})"),
+    "source": Step("source_digest({1})", "source({2})"),
     "id": Step("id({0})"),
     "plain": Step("is_plain_tensor({0})"),
     "rules": Step("operator_rules({0})[1]", "rules({0})"),
@@ -166,6 +168,11 @@ def contents(container: Any) -> tuple[Any, ...]:
     return tuple(sorted(items)) if base is set and all(type(item) is str for item in items) else items
 
 
+@functools.cache
+def source_digest(module: str) -> str:
+    return digest(inspect.getsource(sys.modules[module]))
+
+
 HELPERS = {
     "MISSING": MISSING,
     "modules": sys.modules,
@@ -174,10 +181,10 @@ HELPERS = {
     "own_attribute": object.__getattribute__,
     "get": dict.get,
     "contains": dict.__contains__,
-    **{helper.__name__: helper for helper in (lookup, slot, cell, context, contents)},
+    **{helper.__name__: helper for helper in (lookup, slot, cell, context, contents, source_digest)},
 }
 
-_NAMED = ("module", "import", "object")
+_NAMED = ("module", "import", "object", "source")
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
 

@@ -11,6 +11,7 @@ from .. import api
 from ..dispatch import process
 from ..plan.errors import Fallback
 from ..plan.paths import label
+from ..runtime.call.describe import why_unsaveable
 from ..runtime.call.variant import Variant
 from ..runtime.run import graphs
 from .report import Report, count
@@ -34,6 +35,7 @@ class VariantEntry:
     guards: dict[str, str] | None = None
     graph: str | None = None
     code: str | None = None
+    unsaveable: str = ""  # why it can be neither cached nor saved
     check: str = ""  # what came of checking the build against ATen
 
 
@@ -68,6 +70,7 @@ class Explanation(Report):
             lines += [_wrap(variant.check)] if variant.check else []
             lines += [f"  needed for {change.removeprefix('self.')}" for change in variant.changes[:6]]
             lines += [f"  and {count(len(variant.changes) - 6, 'more change')}"] * (len(variant.changes) > 6)
+            lines += [_wrap(f"cannot be cached or saved: {variant.unsaveable}")] * bool(variant.unsaveable)
             guards = "\n".join(f"{path}: {value}" for path, value in (variant.guards or {}).items())
             for title, text in (("guards", guards), ("graph", variant.graph), ("code", variant.code)):
                 lines += [f"  {title}:", textwrap.indent(text.rstrip(), "    ")] if text else []
@@ -108,6 +111,7 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
             backend = "aten" if verdict.on_aten else build.backend
             entry = VariantEntry(variant.name, layers, number, backend, variant.changes)
             entry.check = _CHECKS[verdict.outcome].format(verdict.detail) if build.backend == "inductor" else ""
+            entry.unsaveable = why_unsaveable(plan)
             entry.guards = plan.guards() if guards else None
             if graph:
                 names = [*plan.build_symbols, *(label(plan.reads, read) for read in plan.inputs)]

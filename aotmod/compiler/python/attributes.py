@@ -253,7 +253,7 @@ def _get_field(m: Machine, field: Any, obj: Any, cls: Any = None) -> Any:
     read = None if owner is type and not paths.is_python_class(obj) else m.outside.origin(obj)
     if read is None or (issubclass(type(obj), tuple) and not paths.is_python_class(owner)):
         return _field_of_new(m, field, m.host.fix(obj) if m.host.is_symbol(obj) else obj)
-    if owner in _HOLDERS and name != "__annotations__" or name == "__mro__":
+    if owner in _HOLDERS or (owner is type and name in ("__mro__", "__name__", "__qualname__", "__module__")):
         return m.outside.step(read, "field", name)
     value = m.outside.step(read, "getattr", name) if owner is type else m.overlay.slot(_slot_owner(m, field, obj), name)
     if value is MISSING:

@@ -25,10 +25,10 @@ class _Manager:
 
 
 class Instructions:
-    """For one function and those that it defines. ``read`` is None for one of ``definitions``."""
+    """For one function and those that it defines. ``scope`` reads its globals, unless it is one of ``definitions``."""
 
-    def __init__(self, machine: Machine, function: Any, read: int | None) -> None:
-        self.m, self.function, self.read = machine, function, read
+    def __init__(self, machine: Machine, function: Any, scope: Any) -> None:
+        self.m, self.function, self.scope = machine, function, scope
 
     def hook(self, operands: tuple[Any, ...]) -> Any:
         course = self.m.course
@@ -87,13 +87,9 @@ class Instructions:
     def delattr(self, obj: Any, name: str) -> None:
         attributes.delete(self.m, obj, name)
 
-    def scope(self) -> Any:
-        """The function's real globals."""
-        return self.m.outside.step(self.read, "field", "__globals__")  # type: ignore[arg-type]
-
     def load_global(self, name: str) -> Any:
         m, function = self.m, self.function
-        if self.read is None:
+        if self.scope is None:
             return function.__globals__[name] if name in function.__globals__ else vars(builtins)[name]
         if (value := m.overlay.find(self.scope(), name)) is MISSING:
             usual = function.__builtins__ is vars(builtins)

@@ -134,16 +134,24 @@ class Machine:
             self.course.end(error)
         return self.outside.see(answer)
 
-    def rewritten(self, function: Any) -> Any:
-        """A function with the same closure and defaults, whose code is rewritten."""
+    def rewritten(self, function: Any, module: Any = None) -> Any:
+        """A function with the same closure and defaults, whose code is rewritten.
+
+        One that no path leads to may be given the ``module`` whose globals it uses.
+        """
         defaults, keywords, scope = function.__defaults__, function.__kwdefaults__, function.__globals__
-        if scope.get("__name__") == _DEFINITIONS and HOOK not in scope:
+        step = self.outside.step
+        if module is not None:
+            scope = self._scope(function, functools.partial(step, self.outside.origin(module), "vars"))  # type: ignore[arg-type]
+        elif scope.get("__name__") == _DEFINITIONS and HOOK not in scope:
             scope = self._scope(function, None)
         elif (read := self.outside.origin(function)) is not None:
-            self.outside.step(read, "field", "__code__")
-            defaults = defaults and self.outside.step(read, "field", "__defaults__")
-            keywords = keywords and self.outside.step(read, "field", "__kwdefaults__")
-            scope = self._scope(function, read)
+            step(read, "field", "__code__")
+            defaults = defaults and step(read, "field", "__defaults__")
+            keywords = keywords and step(read, "field", "__kwdefaults__")
+            scope = self._scope(function, functools.partial(step, read, "field", "__globals__"))
+            for index, cell in enumerate(function.__closure__ or ()):
+                self.closures.setdefault(id(cell), (read, index))
         try:
             code = rewrite(function.__code__)
         except UnknownCode as unknown:
@@ -152,13 +160,11 @@ class Machine:
         copy.__kwdefaults__, copy.__qualname__ = keywords and self.overlay.current(keywords), function.__qualname__
         return copy
 
-    def _scope(self, function: Any, read: int | None) -> dict[str, Any]:
+    def _scope(self, function: Any, read_globals: Callable[[], Any] | None) -> dict[str, Any]:
         """The globals of a rewritten function. Functions that it defines inherit them, and so are known as new."""
         if id(function) not in self._scopes:
             names = {name: function.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
-            self._scopes[id(function)] = {**names, HOOK: self._hook(self, function, read)}
-            for index, cell in enumerate(function.__closure__ or () if read is not None else ()):
-                self.closures.setdefault(id(cell), (read, index))  # type: ignore[arg-type]
+            self._scopes[id(function)] = {**names, HOOK: self._hook(self, function, read_globals)}
         return self._scopes[id(function)]
 
 

@@ -45,7 +45,7 @@ def _compute(m: Machine, function: Any, name: str, *operands: Any) -> Any:
         divides = name.endswith(("div", "mod"))
         if all(_is_number(m, operand) for operand in operands) and not (divides and operands[1] == 0):
             try:
-                result = function(*operands)
+                result = function(*(int(operand) if type(operand) is bool else operand for operand in operands))
                 return bool(result) if m.class_of(result) is bool else result
             except (TypeError, NotImplementedError, AssertionError):
                 pass
@@ -93,7 +93,8 @@ def _joins(method: Any, name: str) -> bool:
 
 @models.each(operator.neg, operator.pos, operator.invert, operator.abs, abs, round, math.floor, math.ceil, math.trunc)
 def _unary(function: Any, m: Machine, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args = (*args, *kwargs.values())
+    if args := (*args, *kwargs.values()):  # a symbol would ignore the digits of `round`
+        value, args = m.host.fix((value, args))
     if all(_is_simple(m, operand) for operand in (value, *args)):
         return _compute(m, function, function.__name__, value, *args)
     if (result := m.special(value, f"__{function.__name__}__", *args)) is not MISSING:

@@ -118,11 +118,15 @@ class Outside:
             return value
         if issubclass(kind, tuple) and not paths.is_python_class(kind):
             return self._elements(read)
-        if issubclass(kind, (type, types.ModuleType)) and id(value) not in reads.first:
-            if reads.root(read) != "self" and (named := reads.by_name(value)) not in (None, read):
-                self._seen[named] = self._object(reads.identify(named))  # so that the guards below it can be held
+        if issubclass(kind, (type, types.ModuleType)) and read not in reads.stable:
+            self._name(value)
         first = reads.identify(read)
         return self._object(read) if first == read else self.see(first)
+
+    def _name(self, value: Any) -> None:
+        """Found by its name, a class has guards that can be held, even if an argument leads to it."""
+        if id(value) not in self.reads.first and (read := self.reads.by_name(value)) is not None:
+            self.see(read)
 
     def _may_hold_sizes(self, read: int) -> bool:
         value = self.reads.values[read]
@@ -155,6 +159,8 @@ class Outside:
         if id(kind) in _KIND_NAMES:
             self.reads.guard(read, "kind", _KIND_NAMES[id(kind)])
             return
+        if read not in self.reads.stable:
+            self._name(kind)
         self.step(read, "type")
         if "__aotmod_base__" in vars(kind):
             self.step(self.reads.first[id(kind)], "lookup", "__aotmod_base__")

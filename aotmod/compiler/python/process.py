@@ -6,6 +6,7 @@ import contextvars
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import threading
 import types
@@ -41,6 +42,12 @@ def _remembered(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 models.of(_MEMOISED.__get__)(lambda m, function, obj, cls=None: function if obj is None else types.MethodType(function, obj))
 models.of(sys.exc_info)(lambda m: sys.exc_info())
+
+
+@models.each(sys.getrecursionlimit, sys.getdefaultencoding, sys.getfilesystemencoding)
+@models.each(os.getpid, os.cpu_count, threading.get_ident)
+def _setting(getter: Any, m: Machine) -> Any:
+    return m.ask_again(m.outside.read_of(getter), (), {})  # type: ignore[arg-type]
 
 
 class Token:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import os
 import re
 import sys
 import types
@@ -18,7 +19,7 @@ from .machine import Machine, Model
 from .outside import BOUND_NATIVES, NATIVE_METHODS, is_value, owner_of
 
 _VALUE_TYPES = (*protocols.SCALARS, bytearray, range, re.Pattern, re.Match, types.GenericAlias, types.UnionType)
-_FUNCTIONS = (ascii, bin, chr, hex, oct, ord, complex, bytes, bytearray, range, sys.intern, types.GenericAlias)
+_FUNCTIONS = (ascii, bin, chr, hex, oct, ord, complex, bytes, bytearray, range, sys.intern, os.fspath, types.GenericAlias)
 _MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "decimal")
 _PRINTING = ("__mod__", "__repr__", "__str__", "format", "format_map", "ascii")
 # NumPy's functions that take no part in its dispatch, and those that do but touch files.

@@ -25,6 +25,7 @@ class Reads:
         self.values: list[Any] = [*call]
         self.first: dict[int, int] = {}  # by id: the read that first found an object
         self.objects: list[Any] = []
+        self.stable = {paths.FN, paths.SELF}  # the reads that each layer can hold, and check natively
         self._taken: dict[tuple[int, str, Any], int] = {}
 
     def take(self, parent: int, step: str, arg: Any = None) -> int:
@@ -35,6 +36,8 @@ class Reads:
             self.values.append(_stepper(step)(self.values[parent], given, self.objects))
             self.list.append(Read(parent, step, encode(arg)))
             self._taken[key] = len(self.list) - 1
+            if parent in self.stable and paths.STEPS[step].native:
+                self.stable.add(self._taken[key])
         return self._taken[key]
 
     def guard(self, index: int, guard: str, expect: Any = None) -> None:

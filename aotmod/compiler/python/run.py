@@ -6,7 +6,7 @@ from typing import Any
 
 from ...plan import paths
 from ...plan.paths import Call
-from . import attributes, classes, containers, functions, operators, process, pure
+from . import accelerators, attributes, classes, containers, functions, operators, process, pure
 from .host import Host
 from .instructions import Instructions
 from .machine import Machine
@@ -19,6 +19,7 @@ _FINDERS = (
     process.models.find,
     classes.find,
     pure.find,
+    accelerators.find,
 )
 
 

@@ -133,7 +133,7 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         settings.guard_attention(r, next(tensors_in((args, kwargs))))
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
-    result = _run(r, function := rewrites.traceable(function, name, kwargs), name, args, kwargs)
+    result = _run(r, function := rewrites.traceable(function, name), name, args, kwargs)
     if function is rewrites.index_by_scalar and result is not None:
         r.false_views += [(each, runtime_api.version(each), r.m.course.place()) for each in (args[0], result)]
     r.shapes.place_guards(in_loop=name in _LOOPS)

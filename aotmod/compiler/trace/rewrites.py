@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 
-def traceable(func: Any, name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    if name == "max_pool1d" and func.__module__ == "torch.nn.functional" and not kwargs.get("return_indices"):
+def traceable(func: Any, name: str) -> Callable[..., Any]:
+    if name == "_max_pool1d" and func.__module__ == "torch.nn.functional":
         return _max_pool1d
     if func is torch.lstm:
         return _lstm

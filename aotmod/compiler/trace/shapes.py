@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...plan.constants import encode
+from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
 from ..python.machine import Machine
@@ -22,10 +23,12 @@ class History:
     dynamic: bool | None
     seen: dict[str, int] = field(default_factory=dict)
     varying: set[str] = field(default_factory=set)
+    failures: set[Fallback] = field(default_factory=set)  # that no other choices have been able to avoid
 
     def learn(self, plan: Plan, own: bool) -> None:
         """The sizes of arguments carry over from a sibling's plan. The layer's own state does not."""
         self.varying.update(plan.varying)
+        self.failures.update([plan.fallback] if plan.fallback else [])
         self.seen = {path: n for path, n in plan.seen.items() if own or path.startswith(("args", "kwargs"))} | self.seen
 
 

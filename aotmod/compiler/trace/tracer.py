@@ -49,9 +49,9 @@ def trace(call: Call, history: History, promote: bool) -> Traced:
                 continue
             except (Refusal, Exception) as failure:
                 log.debug("an attempt at a trace failed", exc_info=True)
-                if not _ask_for_less(attempt, failure):
+                if (fallback := _fallback(attempt, failure)) in history.failures or not _ask_for_less(attempt, failure):
                     plan = attempt.guards()
-                    plan.fallback = _fallback(attempt, failure)
+                    plan.fallback = fallback
                     return Traced(plan, error=failure if isinstance(failure, Exception) else None)
             finally:
                 attempt.r.release()

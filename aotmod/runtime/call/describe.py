@@ -10,6 +10,8 @@ import types
 from typing import Any
 
 from ...plan.constants import digest, encode, is_constant
+from ...plan.model import Plan
+from ...plan.paths import label
 from .. import torch_api
 
 
@@ -35,10 +37,27 @@ def qualified_name(value: Any) -> str:
 
 
 def definition(function: Any) -> tuple[str, int]:
-    """The file and line that define a function."""
+    """The file and line that define a function or a class."""
+    if isinstance(function, type):
+        methods = (value for value in vars(function).values() if type(value) is types.FunctionType)
+        return min(map(definition, methods), default=(qualified_name(function), 1))
     function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else (qualified_name(function), 1)
+
+
+def why_unsaveable(plan: Plan) -> str:
+    """What ties a plan to this process, where that is defined, and the repair. Empty if nothing does."""
+    for value in plan.objects:
+        file, line = definition(value)
+        return (
+            f"it uses {qualified_name(value)} ({file}:{line}), which another process could not find. "
+            "Define it at the top level of a module."
+        )
+    for read in plan.reads:
+        if read.step == "id":
+            return f"it depends on the id of {label(plan.reads, read.parent)}. Use a name or an index in its place."
+    return ""
 
 
 def describe(value: Any) -> str:
