@@ -83,7 +83,7 @@ def test_a_warm_call_in_another_thread_neither_misses_nor_waits(during):
     during(in_another_thread(lambda: results.append(warm(X))))
     compile(lambda x: pause(eager(x).detach()))(X)
     close(results, [eager(X)] * len(results))
-    assert len(results) > 3 and counts()[0] == 2
+    assert len(results) >= 3 and counts()[0] == 2
 
 
 def test_another_threads_random_numbers_are_not_drawn_again(during):

@@ -149,23 +149,46 @@ PROGRAMS = [
     scoping,
     changing,
     lambda o: [matching(s) for s in (Point(1), Point(2), o.pair, o.table, o.numbers, Colour.RED, {"b": 1})],
-    lambda o: (1 < o.numbers[0] <= 3, not o.table, o.numbers and o.members, [] or o.pair, -o.numbers[0] ** 2 // 2),
-    lambda o: (f"{o.numbers!r:>12} {Point(1)} {1.5:.{o.numbers[0]}f} {o.pair}", "%s %r" % o.pair, "{0.pair[1]}".format(o)),  # noqa: UP030, UP031, UP032
+    lambda o: (1 < o.numbers[0] <= 3, not o.table, o.numbers and o.members, [] or o.pair, -(o.numbers[0] ** 2) // 2),
+    lambda o: (
+        f"{o.numbers!r:>12} {Point(1)} {1.5:.{o.numbers[0]}f} {o.pair}",
+        "%s %r" % o.pair,
+        f"{o.pair[1]}",
+    ),  # noqa: UP030, UP031, UP032
     lambda o: ({**o.table, "c": 1}, {*o.numbers, *o.members}, (*o.pair, *Countdown(2)), dict(o.loud, **o.table)),
     lambda o: (sorted(o.points, reverse=True), min(o.points), max(o.numbers, key=operator.neg), sum(o.points)),
     lambda o: (Point(1) in o.points, o.points[Point(2)], Point(3) in [*o.points], o.numbers[Point(1)], [0] * Point(2)),
-    lambda o: (list(zip(Countdown(3), o.table, strict=False)), dict(enumerate(reversed(o.numbers), 1)), any(Countdown(1))),
+    lambda o: (
+        list(zip(Countdown(3), o.table, strict=False)),
+        dict(enumerate(reversed(o.numbers), 1)),
+        any(Countdown(1)),
+    ),
     lambda o: (list(map(abs, filter(None, Countdown(3)))), list(itertools.chain.from_iterable([o.numbers, o.pair]))),
     lambda o: (list(itertools.accumulate(o.numbers)), math.prod(o.numbers), functools.reduce(operator.sub, o.pair)),
     lambda o: (o.table.keys() & {"a"}, o.members - {1} <= o.members, ("a", 1) in o.table.items(), o.table == {"a": 1}),
     lambda o: (o.loud["x"], Shouting(a=1).copy(), collections.Counter("aab").most_common(1), o.numbers < [3, 2]),
     lambda o: (Colour("red").name, Colour.BLUE == "blue", list(Colour), {Colour.RED: 1}["red"], f"{Colour.RED.value}"),
-    lambda o: (dataclasses.replace(Point(1), y=2), dataclasses.asdict(Point(1)), o.pair._replace(left=0), Pair(1, right=2)),
-    lambda o: (isinstance(o.table, typing.Mapping), isinstance(1, int | None), issubclass(Colour, str), type(o.pair) is Pair),
+    lambda o: (
+        dataclasses.replace(Point(1), y=2),
+        dataclasses.asdict(Point(1)),
+        o.pair._replace(left=0),
+        Pair(1, right=2),
+    ),
+    lambda o: (
+        isinstance(o.table, typing.Mapping),
+        isinstance(1, int | None),
+        issubclass(Colour, str),
+        type(o.pair) is Pair,
+    ),
     lambda o: (list(inspect.signature(scoping).parameters), Point.__dict__["y"], Point.__name__, callable(o)),
     lambda o: (operator.attrgetter("pair.left")(o), operator.itemgetter(0, 1)(o.numbers), ",".join(map(str, o.pair))),
     lambda o: (re.sub("a", lambda m: m[0] * 2, "banana"), textwrap.shorten("a b c d", 6, placeholder="."), int("3")),
-    lambda o: (heapq.nsmallest(2, o.numbers), bisect.bisect_left([1, 4, 9], o.numbers[0]), divmod(7, 2), round(2.55, 1)),
+    lambda o: (
+        heapq.nsmallest(2, o.numbers),
+        bisect.bisect_left([1, 4, 9], o.numbers[0]),
+        divmod(7, 2),
+        round(2.55, 1),
+    ),
     lambda o: (copy.copy(o.loud), copy.deepcopy(o.points), collections.deque(o.numbers, 2), frozenset(o.points) == {1}),
 ]
 
@@ -217,7 +240,11 @@ def test_code_with_no_rule_is_refused():
 def test_whole_modules_can_be_rewritten_with_their_lines(module):
     classes = [cls for cls in vars(module).values() if isinstance(cls, type)]
     functions = [f for owner in (module, *classes) for f in vars(owner).values() if inspect.isfunction(f)]
-    codes = [f.__code__ for f in functions if not any("__qualname__" in getattr(c, "co_names", ()) for c in f.__code__.co_consts)]
+    codes = [
+        f.__code__
+        for f in functions
+        if not any("__qualname__" in getattr(c, "co_names", ()) for c in f.__code__.co_consts)
+    ]
     for code in codes:
         assert {line for *_, line in rewrite(code).co_lines()} <= {line for *_, line in code.co_lines()}
     assert len(codes) > 10

@@ -131,7 +131,7 @@ def statement(rng, depth):
         lambda: f"for _, v in zip(range(3), {rng.choice(['o', 'LOG', 'produce(o)', 'reversed(o.items)'])}):\n{inner()}",
         lambda: f"try:\n{inner()}\nexcept LookupError:\n{inner()}\nfinally:\n{inner()}",
         lambda: f"with {rng.choice(['o', f'swapped(o, {value(rng)})'])} as v:\n{inner()}",
-        lambda: f"match o.items:\n    case [1, v, *_]: u += 1\n    case [v] | [*_, 3, v]: u += 2",
+        lambda: "match o.items:\n    case [1, v, *_]: u += 1\n    case [v] | [*_, 3, v]: u += 2",
     ]
     if not depth or rng.random() < 0.5:
         return f"try:\n    {rng.choice(simple)()}\nexcept (LookupError, AttributeError, ArithmeticError):\n    u += 1"

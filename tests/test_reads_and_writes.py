@@ -127,9 +127,21 @@ READS = {
     "class_dict": (lambda: a_class(2.0), lambda o: o.__dict__["k"], set_k),
     "formatted": (lambda: a_class(2.0), lambda o: float("{0.k}".format(o)), set_k),  # noqa: UP032
     "absent_tensor_attribute": (lambda: torch.zeros(1), lambda o: getattr(o, "k", 2.0), set_k),
-    "added_special_method": (lambda: a_class(2.0)(), lambda o: 2 if o else 3, lambda o: setattr(type(o), "__len__", lambda _: 0)),
-    "abstract_class": (lambda: (abc.ABCMeta("A", (), {}), Plain()), lambda o: 2 + isinstance(o[1], o[0]), lambda o: o[0].register(Plain)),
-    "own_hash": (lambda: {Frozen(2.0): 2.0}, lambda o: o.get(Frozen(2.0), 3), lambda o: o.update({Frozen(1.0): o.pop(Frozen(2.0))})),
+    "added_special_method": (
+        lambda: a_class(2.0)(),
+        lambda o: 2 if o else 3,
+        lambda o: setattr(type(o), "__len__", lambda _: 0),
+    ),
+    "abstract_class": (
+        lambda: (abc.ABCMeta("A", (), {}), Plain()),
+        lambda o: 2 + isinstance(o[1], o[0]),
+        lambda o: o[0].register(Plain),
+    ),
+    "own_hash": (
+        lambda: {Frozen(2.0): 2.0},
+        lambda o: o.get(Frozen(2.0), 3),
+        lambda o: o.update({Frozen(1.0): o.pop(Frozen(2.0))}),
+    ),
     "default_argument": (lambda: lambda k=2.0: k, lambda o: o(), lambda o: setattr(o, "__defaults__", (5.0,))),
     "code": (lambda: lambda: 2.0, lambda o: o(), lambda o: setattr(o, "__code__", (lambda: 5.0).__code__)),
     "bound_native": (lambda: {"k": 2.0}.get, lambda o: o("k"), lambda o: o.__self__.update(k=5.0)),
@@ -180,12 +192,30 @@ def toggled(setter, value, before):
 
 # What forward does, and a change to the process.
 SETTINGS = {
-    "builtins": (lambda x: x * abs(-2), lambda patch, _: patch.setattr(builtins, "abs", lambda n: max(n, -n) + (n == -2))),
-    "imported": (lambda x: x * importlib.import_module(__name__).SHIFT, lambda patch, _: patch.setitem(globals(), "SHIFT", 3.0)),
-    "tensor_method": (lambda x: x.erf(), lambda patch, _: patch.setattr(torch.Tensor, "erf", torch.Tensor.neg, raising=False)),
-    "autocast_dtype": (in_autocast, toggled(functools.partial(torch.set_autocast_dtype, "cpu"), torch.float16, torch.bfloat16)),
-    "precision": (lambda x: x * len(torch.get_float32_matmul_precision()), toggled(torch.set_float32_matmul_precision, "high", "highest")),
-    "recursion_limit": (lambda x: x * sys.getrecursionlimit(), toggled(sys.setrecursionlimit, 4321, sys.getrecursionlimit())),
+    "builtins": (
+        lambda x: x * abs(-2),
+        lambda patch, _: patch.setattr(builtins, "abs", lambda n: max(n, -n) + (n == -2)),
+    ),
+    "imported": (
+        lambda x: x * importlib.import_module(__name__).SHIFT,
+        lambda patch, _: patch.setitem(globals(), "SHIFT", 3.0),
+    ),
+    "tensor_method": (
+        lambda x: x.erf(),
+        lambda patch, _: patch.setattr(torch.Tensor, "erf", torch.Tensor.neg, raising=False),
+    ),
+    "autocast_dtype": (
+        in_autocast,
+        toggled(functools.partial(torch.set_autocast_dtype, "cpu"), torch.float16, torch.bfloat16),
+    ),
+    "precision": (
+        lambda x: x * len(torch.get_float32_matmul_precision()),
+        toggled(torch.set_float32_matmul_precision, "high", "highest"),
+    ),
+    "recursion_limit": (
+        lambda x: x * sys.getrecursionlimit(),
+        toggled(sys.setrecursionlimit, 4321, sys.getrecursionlimit()),
+    ),
     "cudnn_attention": (attend, toggled(torch.backends.cuda.enable_cudnn_sdp, False, True)),
     "attention_sums": (attend, toggled(torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp, True, False)),
 }

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .constants import decode, digest
 from .errors import Fallback
-from .paths import Read, label
+from .paths import ARGS, Read, label
 
 Size = int | str
 
@@ -237,7 +237,8 @@ class Plan:
         theirs = {label(other.reads, i): (read.guard, read.expect) for i, read in enumerate(other.reads)}
         for index, read in enumerate(list(self.reads)):
             value, guard = decode(read.expect) if read.guard == "const" else None, (read.guard, read.expect)
-            if type(value) in (int, float) and theirs.get(label(self.reads, index), guard) != guard:
+            is_number = type(value) in (int, float) and (read.parent, read.step) != (ARGS, "len")
+            if is_number and theirs.get(label(self.reads, index), guard) != guard:
                 read.guard, read.expect = "", None
                 self.reads.append(Read(index, "bool", None, "const", bool(value)))
 

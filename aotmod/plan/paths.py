@@ -31,7 +31,9 @@ class Call(NamedTuple):
         return self.fn if self.owner is None else self.owner
 
     def run_eagerly(self) -> Any:
-        return self.fn(*self.args, **self.kwargs) if self.owner is None else self.fn(self.owner, *self.args, **self.kwargs)
+        return (
+            self.fn(*self.args, **self.kwargs) if self.owner is None else self.fn(self.owner, *self.args, **self.kwargs)
+        )
 
 
 @dataclass

@@ -50,7 +50,9 @@ def _replaced(native: Any, packages: frozenset[str]) -> Any:
 
 def _places(module: Any, native: Any) -> Iterator[tuple[Any, str, bool]]:
     """Where the module, or a class of its own, holds the function: under which name, and whether as a setter."""
-    classes = (cls for cls in vars(module).values() if issubclass(type(cls), type) and cls.__module__ == module.__name__)
+    classes = (
+        cls for cls in vars(module).values() if issubclass(type(cls), type) and cls.__module__ == module.__name__
+    )
     for owner in (module, *classes):
         for name, value in vars(owner).items():
             getter, setter = (value.fget, value.fset) if type(value) is property else (value, None)
@@ -66,7 +68,11 @@ def _definition(scope: Any, name: str, is_setter: bool) -> Any:
         body = next((node.body for node in body if isinstance(node, ast.ClassDef) and node.name == scope.__name__), [])
     allowed = [[f"{name}.setter"]] if is_setter else [[], ["property"], ["staticmethod"]]
     for node in reversed(body):
-        if isinstance(node, ast.FunctionDef) and node.name == name and [*map(ast.unparse, node.decorator_list)] in allowed:
+        if (
+            isinstance(node, ast.FunctionDef)
+            and node.name == name
+            and [*map(ast.unparse, node.decorator_list)] in allowed
+        ):
             if all(isinstance(statement, (ast.Expr, ast.Pass, ast.Raise)) for statement in node.body):
                 return None
             (node := copy.copy(node)).decorator_list = []

@@ -26,7 +26,9 @@ _TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: igno
 
 def _missing(m: Machine, obj: Any, name: str) -> AttributeError:
     if issubclass(type(obj), (type, types.ModuleType)):
-        return AttributeError(f"{'type object' if isinstance(obj, type) else 'module'} {obj.__name__!r} has no attribute {name!r}")
+        return AttributeError(
+            f"{'type object' if isinstance(obj, type) else 'module'} {obj.__name__!r} has no attribute {name!r}"
+        )
     return AttributeError(f"{m.class_of(obj).__name__!r} object has no attribute {name!r}")
 
 
@@ -80,7 +82,9 @@ def entries(m: Machine, obj: Any) -> Any:
         return m.host.attributes(obj) if m.host.is_proxy(obj) else paths.slot(obj, "__dict__")
     if issubclass(cls, threading.local):
         return m.outside.step(read, "getattr", "__dict__")
-    plain = type(paths.lookup(cls, "__dict__")) is not property and not _is_python(paths.lookup(cls, "__getattribute__"))
+    plain = type(paths.lookup(cls, "__dict__")) is not property and not _is_python(
+        paths.lookup(cls, "__getattribute__")
+    )
     return m.outside.step(read, "vars" if plain else "state")
 
 

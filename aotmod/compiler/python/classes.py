@@ -65,7 +65,9 @@ def _start(method: Any, m: Machine, obj: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 models.of(object.__init__)(lambda m, obj: None)
-models.of(types.SimpleNamespace.__init__)(lambda m, obj, /, *args, **named: m.call(dict.update, vars(obj), *args, **named))
+models.of(types.SimpleNamespace.__init__)(
+    lambda m, obj, /, *args, **named: m.call(dict.update, vars(obj), *args, **named)
+)
 
 
 @models.each(types.SimpleNamespace.__eq__, types.SimpleNamespace.__ne__)
@@ -127,7 +129,10 @@ def _is_subclass(m: Machine, cls: Any, classes: Any, /) -> bool:
 
 def _ask_classes(m: Machine, question: str, value: Any, classes: Any) -> bool:
     function: Any = isinstance if question == "__instancecheck__" else issubclass
-    if issubclass(type(classes), tuple) or typing.get_origin(is_value(classes) and classes) in (types.UnionType, typing.Union):
+    if issubclass(type(classes), tuple) or typing.get_origin(is_value(classes) and classes) in (
+        types.UnionType,
+        typing.Union,
+    ):
         return any(m.call(function, value, cls) for cls in (classes.__args__ if is_value(classes) else classes))
     if is_value(classes):
         return issubclass(m.class_of(value) if function is isinstance else value, classes)
@@ -177,7 +182,9 @@ models.each(type.mro)(lambda method, m, cls: list(m.outside.field(cls, "__mro__"
 
 @models.each(BaseException.__str__, BaseException.__repr__, KeyError.__str__)
 def _show_error(method: Any, m: Machine, error: Any) -> str:
-    shown = [pure.call(str.format, m, "{!r}" if method is not BaseException.__str__ else "{}", arg) for arg in error.args]
+    shown = [
+        pure.call(str.format, m, "{!r}" if method is not BaseException.__str__ else "{}", arg) for arg in error.args
+    ]
     if m.outside.read_of(error) is not None or len(shown) > 1:
         m.refuse_call(method)
     return f"{type(error).__name__}({''.join(shown)})" if method is BaseException.__repr__ else "".join(shown)

@@ -20,7 +20,9 @@ models = Models()
 _DICTS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, tuple, deque)
 _SETS = (set, frozenset)
-_KEYS, _VALUES, _ITEMS = (tuple({type(view(cls())) for cls in _DICTS}) for view in map(operator.methodcaller, ("keys", "values", "items")))
+_KEYS, _VALUES, _ITEMS = (
+    tuple({type(view(cls())) for cls in _DICTS}) for view in map(operator.methodcaller, ("keys", "values", "items"))
+)
 _PROXY = types.MappingProxyType
 _ORDER = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 
@@ -330,7 +332,9 @@ def _member(method: Any, m: Machine, members: Any, item: Any, /) -> Any:
     return method(m.overlay.current(members), item)
 
 
-@models.each(*_methods((*_SETS, *_KEYS), f"{_SET_CHANGES} {_SET_QUESTIONS} {_SET_OPERATORS} {_SET_ASSIGNMENTS} {_ORDER}"))
+@models.each(
+    *_methods((*_SETS, *_KEYS), f"{_SET_CHANGES} {_SET_QUESTIONS} {_SET_OPERATORS} {_SET_ASSIGNMENTS} {_ORDER}")
+)
 def _combine(method: Any, m: Machine, members: Any, /, *others: Any) -> Any:
     name = method.__name__
     takes_any = name[:2] != "__" or name == "__init__" or (type(members) in _KEYS and name not in _ORDER)

@@ -93,7 +93,9 @@ def _hash(m: Machine, value: Any, /) -> int:
     return m.ask_again(m.reads.by_name(hash), [value], {})  # type: ignore[arg-type]
 
 
-models.of(object.__hash__, tuple.__hash__)(lambda m, value: _hash(m, value) if not m.hashing else hash_natively(m, value))
+models.of(object.__hash__, tuple.__hash__)(
+    lambda m, value: _hash(m, value) if not m.hashing else hash_natively(m, value)
+)
 
 
 def hash_natively(m: Machine, value: Any) -> int:

@@ -178,7 +178,9 @@ class Instructions:
         enter, leave = (m.lookup(cls, name) for name in ("__enter__", "__exit__"))
         if enter is MISSING or leave is MISSING:
             raise TypeError(f"{cls.__name__!r} object does not support the context manager protocol")
-        return _Manager(Native(lambda: m.call_method(enter, obj)), Native(lambda *error: self._leave(leave, obj, error)))
+        return _Manager(
+            Native(lambda: m.call_method(enter, obj)), Native(lambda *error: self._leave(leave, obj, error))
+        )
 
     def _leave(self, method: Any, obj: Any, error: tuple[Any, ...]) -> bool:
         self.m.course.check()

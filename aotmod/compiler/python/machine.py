@@ -94,7 +94,9 @@ class Machine:
             self.refuse(*_RANDOM)
         if outer := self.course.library_call():
             name = f"{outer}, and through it {name}"
-        cause = "prints" if callee is print else f"calls {name.replace('builtins.', '')}, which aotmod cannot account for"
+        cause = (
+            "prints" if callee is print else f"calls {name.replace('builtins.', '')}, which aotmod cannot account for"
+        )
         self.refuse(cause, self.host.repair(args) or MOVE_OUT)
 
     def call_method(self, method: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -173,5 +173,7 @@ def _use_getter(m: Machine, getter: Any, obj: Any, /) -> Any:
         name, *args = (*getattr(make, "args", ()), *parts)
         named = {} if make is operator.methodcaller else m.outside.field(make, "keywords")
         return m.call(attributes.get(m, obj, name), *args, **m.overlay.current(named))
-    found = [m.call(operator.getitem if make is operator.itemgetter else definitions.follow, obj, part) for part in parts]
+    found = [
+        m.call(operator.getitem if make is operator.itemgetter else definitions.follow, obj, part) for part in parts
+    ]
     return tuple(found) if found[1:] else found[0]

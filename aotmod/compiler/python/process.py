@@ -40,7 +40,9 @@ def _remembered(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return m.ask_again(read, args, kwargs)
 
 
-models.of(_MEMOISED.__get__)(lambda m, function, obj, cls=None: function if obj is None else types.MethodType(function, obj))
+models.of(_MEMOISED.__get__)(
+    lambda m, function, obj, cls=None: function if obj is None else types.MethodType(function, obj)
+)
 models.of(sys.exc_info)(lambda m: sys.exc_info())
 
 

@@ -62,7 +62,9 @@ def index(m: Machine, value: Any) -> Any:
 def fixed_index(m: Machine, value: Any) -> Any:
     """An int, or a slice of ints."""
     if type(value) is slice:
-        return slice(*(part if part is None else fixed_index(m, part) for part in (value.start, value.stop, value.step)))
+        return slice(
+            *(part if part is None else fixed_index(m, part) for part in (value.start, value.stop, value.step))
+        )
     return m.host.fix(index(m, value))
 
 

@@ -19,7 +19,21 @@ from .machine import Machine, Model
 from .outside import BOUND_NATIVES, NATIVE_METHODS, is_value, owner_of
 
 _VALUE_TYPES = (*protocols.SCALARS, bytearray, range, re.Pattern, re.Match, types.GenericAlias, types.UnionType)
-_FUNCTIONS = (ascii, bin, chr, hex, oct, ord, complex, bytes, bytearray, range, sys.intern, os.fspath, types.GenericAlias)
+_FUNCTIONS = (
+    ascii,
+    bin,
+    chr,
+    hex,
+    oct,
+    ord,
+    complex,
+    bytes,
+    bytearray,
+    range,
+    sys.intern,
+    os.fspath,
+    types.GenericAlias,
+)
 _MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "decimal")
 _PRINTING = ("__mod__", "__repr__", "__str__", "format", "format_map", "ascii")
 # NumPy's functions that take no part in its dispatch, and those that do but touch files.
@@ -39,7 +53,12 @@ def _is_pure(callee: Any) -> bool:
         return known and not _NOT_PURE.fullmatch(callee.__name__)
     if kind is types.FunctionType:
         module, name = str(callee.__globals__.get("__name__")), callee.__name__
-        is_special = module in ("typing", "typing_extensions") and name in ("__getitem__", "__or__", "__ror__", "__eq__")
+        is_special = module in ("typing", "typing_extensions") and name in (
+            "__getitem__",
+            "__or__",
+            "__ror__",
+            "__eq__",
+        )
         return is_special or (module == "re" and name[0] != "_") or (module.startswith("numpy.") and name in _NUMPY)
     if kind in BOUND_NATIVES and owner_of(callee) is None or issubclass(kind, type):
         module = callee.__module__
@@ -79,7 +98,9 @@ def call(function: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
 
 def _receiver(m: Machine, owner: type, value: Any, plain: Any) -> Any:
     if owner in (list, tuple, dict):
-        return plain(owner(dict.items(m.overlay.current(value)) if owner is dict else paths.contents(m.overlay.current(value))))
+        return plain(
+            owner(dict.items(m.overlay.current(value)) if owner is dict else paths.contents(m.overlay.current(value)))
+        )
     return value if issubclass(type(value), (str, int, float)) else plain(value)
 
 
@@ -96,7 +117,9 @@ def _plain(m: Machine, printing: bool, forwarded: list[Any], value: Any) -> Any:
         return kind(list(map(plain, m.overlay.current(value))))
     if kind is slice:
         return slice(plain(value.start), plain(value.stop), plain(value.step))
-    if issubclass(kind, type) and not hasattr(kind, "__iter__") or issubclass(kind, (str, int, float)) and not printing:
+    if not printing and (
+        issubclass(kind, (str, int, float)) or issubclass(kind, type) and not hasattr(kind, "__iter__")
+    ):
         return value
     forwarded.append(value)
     return _forwarder(m, value, plain)
@@ -116,7 +139,15 @@ def _forwarder(m: Machine, value: Any, plain: Any) -> Any:
     def asking(function: Any) -> Any:
         return lambda _, *args, **kwargs: plain(m.call(function, value, *args, **kwargs))
 
-    asked = {"str": str, "repr": repr, "format": format, "len": len, "int": int, "float": float, "getattribute": getattr}
+    asked = {
+        "str": str,
+        "repr": repr,
+        "format": format,
+        "len": len,
+        "int": int,
+        "float": float,
+        "getattribute": getattr,
+    }
     methods = {f"__{name}__": asking(function) for name, function in asked.items()}
     methods |= {"__index__": asking(operator.index), "__getitem__": asking(operator.getitem)}
     methods["__iter__"] = lambda _: map(plain, protocols.iterate(m, value))

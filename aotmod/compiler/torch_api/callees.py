@@ -22,7 +22,9 @@ set_grad_enabled = _C._set_grad_enabled
 
 _PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._tensor")
 _OPERATOR_MODULES = (_C._nn, _C._linalg, _C._fft, _C._special)
-_NOT_OPERATORS = re.compile(r"__new__|from_numpy|frombuffer|from_file|_(cufft|functionalize|enable|disable|sync|print|to_func).*")
+_NOT_OPERATORS = re.compile(
+    r"__new__|from_numpy|frombuffer|from_file|_(cufft|functionalize|enable|disable|sync|print|to_func).*"
+)
 
 # The state that every plan guards answers these.
 IN_STATE = (
@@ -56,7 +58,9 @@ _SETTERS = {
     **{name: name.replace("_set", "_get", 1) for name in dir(_C) if re.match("_set_(cudnn|mkldnn|onednn)_", name)},
 }
 # Each setting that forward may change for a while: the name of its getter, by the id of its setter.
-SETTERS = {id(getattr(_C, name)): getter for name, getter in _SETTERS.items() if hasattr(_C, name) and hasattr(_C, getter)}
+SETTERS = {
+    id(getattr(_C, name)): getter for name, getter in _SETTERS.items() if hasattr(_C, name) and hasattr(_C, getter)
+}
 
 
 def native(name: str) -> Any:
@@ -85,7 +89,9 @@ def is_getter(callee: Any) -> bool:
     if not str(getattr(callee, "__module__", "")).startswith("torch"):
         return False
     group = getattr(getattr(_C, "_distributed_c10d", None), "ProcessGroup", None)
-    return bool(_GETTER.fullmatch(callee.__name__)) or any(callee is vars(group or object).get(n) for n in ("rank", "size"))
+    return bool(_GETTER.fullmatch(callee.__name__)) or any(
+        callee is vars(group or object).get(n) for n in ("rank", "size")
+    )
 
 
 def is_function_apply(callee: Any) -> bool:

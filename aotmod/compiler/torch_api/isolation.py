@@ -49,7 +49,9 @@ def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
     skipped = dict.fromkeys(("_patch_wrapped_functions", "_autowrap_check"), lambda *_: None)
     scope = {**trace.__globals__, **skipped, "_new_patcher": _NoPatcher}
     with interrupts.held():
-        return types.FunctionType(trace.__code__, scope, None, trace.__defaults__, trace.__closure__)(tracer, *args, **kwargs)
+        return types.FunctionType(trace.__code__, scope, None, trace.__defaults__, trace.__closure__)(
+            tracer, *args, **kwargs
+        )
 
 
 _preserve_rng_state = aot_autograd.preserve_rng_state

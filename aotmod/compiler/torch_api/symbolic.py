@@ -44,7 +44,9 @@ class Symbols:
         return self.values[-1]
 
     def tensor(self, size: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
-        size, stride = ([int(n) if getattr(expression(n), "is_Integer", False) else n for n in ns] for ns in (size, stride))
+        size, stride = (
+            [int(n) if getattr(expression(n), "is_Integer", False) else n for n in ns] for ns in (size, stride)
+        )
         with self.mode:
             return torch.empty_strided(size, stride, dtype=dtype, device=device)
 

@@ -72,13 +72,17 @@ class Attempt:
                 r.refuse("updates in place what it has indexed by a 0-d tensor", "Index by a 1-d tensor.", place)
         for read, entry in self.inputs.items():
             fake = entry.fake
-            now, before = (list(map(symbolic.expression, n)) for n in ((*fake.shape, *fake.stride()), entry.size + entry.stride))
+            now, before = (
+                list(map(symbolic.expression, n)) for n in ((*fake.shape, *fake.stride()), entry.size + entry.stride)
+            )
             if now != before:
                 repair = "Use the method that returns a new tensor."
                 r.refuse(f"changes the shape of {self.reads.label(read)} in place", repair)
             if runtime_api.version(fake):
                 if place := r.through_data.get(runtime_api.storage_id(fake)):
-                    r.refuse(f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().", place)
+                    r.refuse(
+                        f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().", place
+                    )
                 if entry.promoted:
                     r.demote()
                 if fake.grad_fn is not None and not is_input_node(fake.grad_fn):
@@ -105,7 +109,9 @@ class Attempt:
 
         with r.symbols.faking():
             fakes = {read: entry.new_fake(r.shapes) for read, entry in self.inputs.items()}
-            fakes |= {read: fakes[read].clone().detach().requires_grad_(fakes[read].requires_grad) for read in self.copied}
+            fakes |= {
+                read: fakes[read].clone().detach().requires_grad_(fakes[read].requires_grad) for read in self.copied
+            }
         return capture(function, list(fakes.values()), r.symbols, prune=True)
 
     def _complete(self, captured: Captured, inputs: list[int], user_backwards: int) -> Computation:

@@ -162,7 +162,9 @@ def apply(r: Recording, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def run_backward(context: Any, gradients: Any) -> list[Any]:
         rest = iter(gradients)
-        results = _parts(m.call(backward, context, *(next(rest) if _is_tensor(p) else None for p in _parts(returned[0]))))
+        results = _parts(
+            m.call(backward, context, *(next(rest) if _is_tensor(p) else None for p in _parts(returned[0])))
+        )
         if len(results) < len(args) or any(result is not None for result in results[len(args) :]):
             raise RuntimeError(f"{cls.__name__}.backward returns an incorrect number of gradients")
         return [result for arg, result in zip(args, results) if _is_tensor(arg)]
@@ -193,7 +195,9 @@ def call_operator(r: Recording, op: Any, /, *args: Any, **kwargs: Any) -> Any:
             r.tapes[-1].entries += tape.entries
             return result
         if not (rule := fakes.registered_rule(function)):
-            r.refuse(f"calls {op}, whose backward aotmod cannot find", "Give it one with torch.library.register_autograd.")
+            r.refuse(
+                f"calls {op}, whose backward aotmod cannot find", "Give it one with torch.library.register_autograd."
+            )
         setup, backward = rule
     if not any(map(_needs_grad, tensors_in(operators.operand(r, (args, kwargs))))):
         return operators.operate(r, op, *args, **kwargs)
@@ -206,7 +210,9 @@ def _differentiate(r: Recording, op: Any, setup: Any, backward: Any, args: Any, 
     def run_forward(context: Any) -> Tensors:
         returned.append(operators.operate(r, op, *args, **named))
         if setup is not None:
-            m.call(setup, ctx=context, inputs=args, output=returned[0], **{"keyword_only_inputs": named} if named else {})
+            m.call(
+                setup, ctx=context, inputs=args, output=returned[0], **{"keyword_only_inputs": named} if named else {}
+            )
         return list(tensors_in(returned[0]))
 
     def run_backward(context: Any, gradients: Any) -> list[Any]:
@@ -215,7 +221,9 @@ def _differentiate(r: Recording, op: Any, setup: Any, backward: Any, args: Any, 
         found = []
         for arg, result in zip(args, (*results, *[None] * len(args))):
             count = len(list(tensors_in(arg)))
-            found += [result] * count if _is_tensor(arg) or result is None else list(protocols.iterate(m, result))[:count]
+            found += (
+                [result] * count if _is_tensor(arg) or result is None else list(protocols.iterate(m, result))[:count]
+            )
         return found
 
     needs = [[_needs_grad(item) for item in arg] if type(arg) is list else _needs_grad(arg) for arg in args]

@@ -58,20 +58,38 @@ class _TensorHost(Host):
 
     def class_of(self, value: Any) -> type:
         kind = type(value)
-        return torch.Tensor if kind is fakes.FakeTensor else symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
+        return (
+            torch.Tensor
+            if kind is fakes.FakeTensor
+            else symbolic.SYMBOLIC.get(kind, kind)
+            if type(kind) is type
+            else kind
+        )
 
     def before_read(self, read: int) -> None:
         """A guard is checked when forward runs, which is too early for state that may change before backward."""
         m = self.r.m
-        if self.r.in_backward and type(m.reads.values[read]) in (bool, int, float) and m.course.is_users(m.course.frame()):
+        if (
+            self.r.in_backward
+            and type(m.reads.values[read]) in (bool, int, float)
+            and m.course.is_users(m.course.frame())
+        ):
             entry, holder = m.reads.list[read], m.reads.list[read].parent
             is_fixed = issubclass(type(m.reads.values[holder]), tuple) or entry.step in ("call", "call_with")
-            is_global = m.reads.list[holder].arg in ("__globals__", "__kwdefaults__") or m.reads.list[holder].step == "vars" and issubclass(type(m.reads.values[m.reads.list[holder].parent]), types.ModuleType)
+            is_global = (
+                m.reads.list[holder].arg in ("__globals__", "__kwdefaults__")
+                or m.reads.list[holder].step == "vars"
+                and issubclass(type(m.reads.values[m.reads.list[holder].parent]), types.ModuleType)
+            )
             if not is_fixed and not is_global:
                 m.refuse(f"reads {m.reads.label(read)} in a custom backward", "Pass it to forward and keep it on ctx.")
 
     def repair(self, args: Sequence[Any]) -> str:
-        return operators.REGISTER if any(True for _ in tensors_in([a for a in args if type(a) in (tuple, list, fakes.FakeTensor)])) else ""
+        return (
+            operators.REGISTER
+            if any(True for _ in tensors_in([a for a in args if type(a) in (tuple, list, fakes.FakeTensor)]))
+            else ""
+        )
 
     def is_instance(self, value: Any, cls: Any) -> bool | None:
         if not self.is_proxy(value):
@@ -143,7 +161,10 @@ def _find(callee: Any) -> Callable[..., Any] | None:
         return functions.apply
     if owner is torch.Size:
         return _bound(_size_method, callee)
-    if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ not in ("__enter__", "__getattribute__"):
+    if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ not in (
+        "__enter__",
+        "__getattribute__",
+    ):
         return lambda r, /, *args, **kwargs: pure.call(callee, r.m, *args, **kwargs)
     if type(callee) is types.FunctionType and callee.__globals__.get("__name__") == "aotmod.twin":
         return _bound(_inline, callee) if "__wrapped__" in vars(callee) else None

@@ -75,7 +75,9 @@ class Recording:
         used, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
         for tape in self.tapes[1:]:
             tape.note(used, made)
-        self.tapes[-1].entries.append(Entry(function, tuple(args), kwargs, made, frozenset(tags), self.m.course.place()))
+        self.tapes[-1].entries.append(
+            Entry(function, tuple(args), kwargs, made, frozenset(tags), self.m.course.place())
+        )
 
     @contextlib.contextmanager
     def apart(self, inputs: Sequence[Any] = ()) -> Iterator[Tape]:

@@ -47,7 +47,13 @@ class Results:
             return ["read", read]
         if issubclass(kind, tuple) and not raw_state(value):
             items = ["tuple", *map(self._recipe, tuple.__iter__(value))]
-            return items if kind is tuple else ["size", items] if kind is torch.Size else ["subtuple", self._recipe(kind), items]
+            return (
+                items
+                if kind is tuple
+                else ["size", items]
+                if kind is torch.Size
+                else ["subtuple", self._recipe(kind), items]
+            )
         if kind is slice:
             return ["slice", *map(self._recipe, (value.start, value.stop, value.step))]
         if kind is weakref.ref:

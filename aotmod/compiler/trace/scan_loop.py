@@ -40,7 +40,13 @@ class Loop:
     """The step's inputs are the carry, then a slice of each x, then the shared tensors that it closes over."""
 
     def __init__(
-        self, symbols: symbolic_api.Symbols, refuse: Callable[..., NoReturn], step: Callable[..., Tensors], carry: Tensors, xs: Tensors, shared: Tensors
+        self,
+        symbols: symbolic_api.Symbols,
+        refuse: Callable[..., NoReturn],
+        step: Callable[..., Tensors],
+        carry: Tensors,
+        xs: Tensors,
+        shared: Tensors,
     ) -> None:
         self.symbols = symbols
         self.steps: dict[str, Graph] = {}

@@ -15,7 +15,8 @@ from .recording import Recording
 
 
 def ask(r: Recording, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if any(getter is known for known in callees.IN_STATE) or (getter, *args) in r.changed_settings:
+    is_changed = any(key[0] is getter and key[1:] == args for key in r.changed_settings)
+    if is_changed or any(getter is known for known in callees.IN_STATE):
         return getter(*args, **kwargs)
     read = r.m.outside.read_of(getter)
     return r.m.ask_again(_read_of(r, getter.__name__) if read is None else read, args, kwargs)

@@ -51,7 +51,9 @@ class Tape:
 class Replay:
     """The tensors of one replay. As an entry's argument, the class itself stands for the replay that is running."""
 
-    def __init__(self, symbols: symbolic.Symbols, places: list[Place], known: dict[int, torch.Tensor] | None = None) -> None:
+    def __init__(
+        self, symbols: symbolic.Symbols, places: list[Place], known: dict[int, torch.Tensor] | None = None
+    ) -> None:
         self._symbols, self._places = symbols, places
         self._tensors = dict(known or {})
 
@@ -59,7 +61,9 @@ class Replay:
         return Replay(self._symbols, self._places, self._tensors)
 
     def bind(self, fakes: Sequence[Any], tensors: Sequence[Any]) -> None:
-        self._tensors.update((id(fake), tensor) for fake, tensor in zip(fakes, tensors, strict=True) if fake is not None)
+        self._tensors.update(
+            (id(fake), tensor) for fake, tensor in zip(fakes, tensors, strict=True) if fake is not None
+        )
 
     def value(self, recorded: Any) -> Any:
         kind = type(recorded)
