@@ -171,7 +171,8 @@ def test_a_warm_start_imports_none_of_the_front_end(cache, tmp_path):
     code = """
         import json, sys, torch, aotmod
         aotmod.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), backend="aten")(torch.ones(2))
-        print(json.dumps([aotmod.stats().traces, any(m.startswith(("aotmod.compiler", "bytecode")) for m in sys.modules)]))
+        imported = any(name.startswith(("aotmod.compiler", "bytecode")) for name in sys.modules)
+        print(json.dumps([aotmod.stats().traces, imported]))
     """
     assert [run_python(code, tmp_path) for _ in range(2)] == [[1, True], [0, False]]
 

@@ -129,7 +129,7 @@ def scoping(o, a=1, /, *rest, b=2, **named):
     del rest
     from os.path import join
 
-    return inner(), inner(c=5), b, named, join("a", "b"), [lambda: n for n in o.numbers][0]()
+    return inner(), inner(c=5), b, named, join("a", "b"), [lambda: n for n in o.numbers][0]()  # noqa: B023
 
 
 def changing(o):
@@ -152,9 +152,9 @@ PROGRAMS = [
     lambda o: (1 < o.numbers[0] <= 3, not o.table, o.numbers and o.members, [] or o.pair, -(o.numbers[0] ** 2) // 2),
     lambda o: (
         f"{o.numbers!r:>12} {Point(1)} {1.5:.{o.numbers[0]}f} {o.pair}",
-        "%s %r" % o.pair,
-        f"{o.pair[1]}",
-    ),  # noqa: UP030, UP031, UP032
+        "%s %r" % o.pair,  # noqa: UP031
+        str.format("{0.pair[1]}", o),
+    ),
     lambda o: ({**o.table, "c": 1}, {*o.numbers, *o.members}, (*o.pair, *Countdown(2)), dict(o.loud, **o.table)),
     lambda o: (sorted(o.points, reverse=True), min(o.points), max(o.numbers, key=operator.neg), sum(o.points)),
     lambda o: (Point(1) in o.points, o.points[Point(2)], Point(3) in [*o.points], o.numbers[Point(1)], [0] * Point(2)),

@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -121,11 +122,13 @@ READS = {
     "list_end": (lambda: [2.0], lambda o: o[-1], lambda o: o.append(5.0)),
     "container_type": (lambda: Plain(c=[1]), lambda o: 2 if type(o.c) is list else 3, lambda o: setattr(o, "c", (1,))),
     "identity": (lambda: Plain(a=[], b=[]), lambda o: 2 if o.a is o.b else 3, lambda o: setattr(o, "b", o.a)),
+    "tuple_identity": (lambda: Plain(a=(X,), b=(X,)), lambda o: 2 if o.a is o.b else 3, lambda o: setattr(o, "b", o.a)),
+    "protocol_class": (lambda: types.new_class("Settings", (typing.Protocol,)), lambda o: getattr(o, "k", 2.0), set_k),
     "set_member": (lambda: set(range(10_000)), lambda o: 2 if 7 in o else 3, lambda o: o.remove(7)),
     "whole_set": (lambda: {1, 2}, sum, lambda o: o.add(3)),
     "deque": (lambda: collections.deque([2.0]), lambda o: o[0], lambda o: o.appendleft(5.0)),
     "class_dict": (lambda: a_class(2.0), lambda o: o.__dict__["k"], set_k),
-    "formatted": (lambda: a_class(2.0), lambda o: float("{0.k}".format(o)), set_k),  # noqa: UP032
+    "formatted": (lambda: a_class(2.0), lambda o: float(str.format("{0.k}", o)), set_k),
     "absent_tensor_attribute": (lambda: torch.zeros(1), lambda o: getattr(o, "k", 2.0), set_k),
     "added_special_method": (
         lambda: a_class(2.0)(),

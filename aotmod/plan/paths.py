@@ -91,6 +91,7 @@ STEPS = {
     "bind": Step("partial({0}, {1})"),
     "bind_at": Step("partial({0}, {1})"),
     "bind_named": Step("partial({0}, **dict({1}))"),
+    "is_at": Step("{0} is {1}", "({0} is {1})"),
     "covers_at": Step("issubclass({1}, {0})"),
     "source": Step("source_digest({1})", "source({2})"),
     "id": Step("id({0})"),

@@ -54,9 +54,9 @@ def held() -> Iterator[None]:
         yield
     finally:
         try:
-            for number, handler in _handlers.items():
-                if signal.getsignal(number) is _hold:
-                    signal.signal(number, handler)
+            for changed, handler in _handlers.items():
+                if signal.getsignal(changed) is _hold:
+                    signal.signal(changed, handler)
             deliver()
         except Interrupted:
             raise _raised[0] from None

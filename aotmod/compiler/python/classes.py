@@ -176,7 +176,7 @@ def _reduce(m: Machine, obj: Any, protocol: Any) -> Any:
 
 if sys.version_info >= (3, 11):
     models.define(definitions.own_state, object.__getstate__)
-models.define(definitions.names_of, object.__dir__)
+models.define(definitions.names_of, object.__dir__, type.__dir__)
 models.each(type.mro)(lambda method, m, cls: list(m.outside.field(cls, "__mro__")))
 
 

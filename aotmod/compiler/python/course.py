@@ -68,7 +68,7 @@ class Course:
     def place(self, error: BaseException | None = None) -> Place:
         """The user's line that is running, or that an error came from."""
         line = self._users_line(reversed(list(traceback.walk_tb(error.__traceback__))) if error else _lines())
-        return (line[0].f_code.co_filename, line[1]) if line else self.start
+        return (line[0].f_code.co_filename, line[1] or line[0].f_code.co_firstlineno) if line else self.start
 
     def loop(self) -> Place | None:
         """The place, if a loop starts there."""

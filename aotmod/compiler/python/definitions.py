@@ -47,6 +47,18 @@ def extreme(beats: Any, /, *args: Any, key: Any = None, default: Any = MISSING) 
     return default if best is MISSING else best
 
 
+class _Ranked:
+    def __init__(self, compare: Any, obj: Any) -> None:
+        self.compare, self.obj = compare, obj
+
+    def __lt__(self, other: _Ranked) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+
+def ranking(mycmp: Any) -> Any:
+    return lambda obj: _Ranked(mycmp, obj)
+
+
 def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
     total = MISSING if initial is None else initial
     if initial is not None:
@@ -161,8 +173,9 @@ def follow(obj: Any, path: str) -> Any:
 
 
 def names_of(obj: Any) -> list[str]:
-    """What ``object.__dir__`` gives."""
-    return list({name for owner in (obj, *type(obj).__mro__) for name in getattr(owner, "__dict__", ())})
+    """What ``__dir__`` gives."""
+    owners = obj.__mro__ if isinstance(obj, type) else (obj, *type(obj).__mro__)
+    return list({name for owner in owners for name in getattr(owner, "__dict__", ())})
 
 
 def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ models.of(len)(protocols.length)
 models.define(definitions.any_of, any)
 models.define(definitions.all_of, all)
 models.define(definitions.reduce, functools.reduce)
+models.define(definitions.ranking, functools.cmp_to_key)
 models.define(definitions.product, math.prod)
 models.define(definitions.accumulate, itertools.accumulate)
 
@@ -40,7 +41,7 @@ def _sum(m: Machine, iterable: Any, /, start: Any = 0) -> Any:
 
 @models.each(int, float)
 def _number(cls: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or kwargs or is_constant(args) or issubclass(type(args[0]), str):
+    if len(args) != 1 or kwargs or is_constant(args) or is_value(args[0]) or issubclass(type(args[0]), str):
         return pure.call(cls, m, *args, **kwargs)
     if m.host.is_symbol(args[0]):
         return args[0] if m.class_of(args[0]) is cls else cls(m.host.fix(args[0]))
@@ -93,14 +94,11 @@ def _hash(m: Machine, value: Any, /) -> int:
     return m.ask_again(m.reads.by_name(hash), [value], {})  # type: ignore[arg-type]
 
 
-models.of(object.__hash__, tuple.__hash__)(
-    lambda m, value: _hash(m, value) if not m.hashing else hash_natively(m, value)
-)
-
-
-def hash_natively(m: Machine, value: Any) -> int:
-    is_tuple = isinstance(value, tuple)
-    return protocols.hash_of(m, tuple(tuple.__iter__(value))) if is_tuple else object.__hash__(value)
+@models.of(object.__hash__, tuple.__hash__)
+def _plain_hash(m: Machine, value: Any) -> int:
+    if not m.hashing:
+        m.refuse_call(object.__hash__)
+    return protocols.hash_of(m, tuple(tuple.__iter__(value))) if isinstance(value, tuple) else object.__hash__(value)
 
 
 @models.of(vars)
@@ -150,7 +148,7 @@ def _reversed(m: Machine, sequence: Any, /) -> Any:
 
 
 # How many of the first arguments are iterables. The rest are numbers, or only handed on.
-_ITERABLES = {
+_ITERABLES: dict[Any, Any] = {
     **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest), None),
     **dict.fromkeys((enumerate, itertools.islice, itertools.cycle, itertools.tee, itertools.pairwise), 1),
     **dict.fromkeys((itertools.combinations, itertools.permutations, itertools.combinations_with_replacement), 1),
@@ -167,7 +165,7 @@ def _lazily(function: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
 
     count = len(args) if _ITERABLES[function] is None else _ITERABLES[function]
     named = {name: arg if name == "fillvalue" else prepared(arg, name == "iterable") for name, arg in kwargs.items()}
-    return function(*(prepared(arg, position < count) for position, arg in enumerate(args)), **named)  # type: ignore[operator]
+    return function(*(prepared(arg, position < count) for position, arg in enumerate(args)), **named)
 
 
 @models.of(vars(itertools.chain)["from_iterable"])
@@ -188,6 +186,15 @@ def _map_unpacking(m: Machine, function: Any, iterable: Any, /) -> Any:
 @models.each(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 def _select(function: Any, m: Machine, test: Any, iterable: Any, /) -> Any:
     return function(lambda item: protocols.truth(m, item if test is None else m.call(test, item)), iterate(m, iterable))
+
+
+@models.of(itertools.groupby)
+def _group(m: Machine, iterable: Any, key: Any = None) -> Any:
+    def plain_key(item: Any) -> Any:
+        found = m.host.fix(item if key is None else m.call(key, item))
+        return found if is_constant(found) or type(found) is type else m.refuse_call(itertools.groupby)
+
+    return itertools.groupby(iterate(m, iterable), plain_key)
 
 
 @models.of(itertools.compress)

@@ -66,6 +66,9 @@ class Instructions:
         self.m.course.note_loop()
         return self.iterate(value)
 
+    def identical(self, left: Any, right: Any, negated: int) -> bool:
+        return self.m.outside.are_same(left, right) is not bool(negated)
+
     def contains(self, item: Any, container: Any, negated: int) -> bool:
         return self.m.call(operator.contains, container, item) is not bool(negated)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -49,7 +51,8 @@ class Machine:
         self.refuse, self.class_of, self.lookup = self.course.refuse, self.outside.class_of, self.outside.lookup
         self.closures: dict[int, tuple[int, int]] = {}  # by the id of a cell: the read of its function, and its index
         self.addresses: dict[int, Any] = {}  # the objects whose id the code has asked for, by that id
-        self.hashing = 0
+        self.hashing = 0  # how many calls of a `__hash__` are under way
+        self.outer_error = sys.exc_info()[1]
         self._finders, self._hook = (host.model, *finders), hook
         self._models: dict[int, tuple[Any, Model | None]] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
@@ -90,13 +93,12 @@ class Machine:
     def refuse_call(self, callee: Any, args: Sequence[Any] = ()) -> NoReturn:
         owner = getattr(callee, "__objclass__", None)
         name = f"{qualified_name(owner)}.{callee.__name__}" if owner else qualified_name(callee)
+        name = re.sub(r"(builtins|pybind11\w*|PyCapsule)\.", "", name)
         if name.startswith(("_random.", "numpy.random.")):
             self.refuse(*_RANDOM)
         if outer := self.course.library_call():
             name = f"{outer}, and through it {name}"
-        cause = (
-            "prints" if callee is print else f"calls {name.replace('builtins.', '')}, which aotmod cannot account for"
-        )
+        cause = "prints" if callee is print else f"calls {name}, which aotmod cannot account for"
         self.refuse(cause, self.host.repair(args) or MOVE_OUT)
 
     def call_method(self, method: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -138,7 +138,8 @@ def _contains(m: Machine, container: Any, item: Any, /) -> bool:
 models.of(operator.truth, bool)(protocols.truth)
 models.of(operator.not_)(lambda m, value: not protocols.truth(m, value))
 models.of(operator.index)(protocols.index)
-models.each(operator.is_, operator.is_not)(lambda function, m, left, right: function(left, right))
+models.of(operator.is_)(lambda m, left, right: m.outside.are_same(left, right))
+models.of(operator.is_not)(lambda m, left, right: not m.outside.are_same(left, right))
 
 
 @models.of(object.__ne__)
@@ -148,7 +149,7 @@ def _differs(m: Machine, left: Any, right: Any) -> Any:
 
 
 @models.each(*(vars(object)[f"__{name}__"] for name in _MIRRORED if name != "ne"), type.__or__, type.__ror__)
-@models.each(*(vars(cls)[name] for cls in (types.MethodType, *BOUND_NATIVES) for name in ("__eq__", "__ne__")))
+@models.each(*(vars(cls)[name] for cls in (types.MethodType, *BOUND_NATIVES[:2]) for name in ("__eq__", "__ne__")))
 def _by_identity(method: Any, m: Machine, left: Any, right: Any) -> Any:
     for side in (left, right):
         if type(side) is types.MethodType:
@@ -170,7 +171,7 @@ def _use_getter(m: Machine, getter: Any, obj: Any, /) -> Any:
     else:
         make, parts = m.ask_again(m.reads.take(read, "getattr", "__reduce__"), (), {})
     if type(getter) is operator.methodcaller:
-        name, *args = (*getattr(make, "args", ()), *parts)
+        name, *args = list(getattr(make, "args", ())) + list(parts)
         named = {} if make is operator.methodcaller else m.outside.field(make, "keywords")
         return m.call(attributes.get(m, obj, name), *args, **m.overlay.current(named))
     found = [

@@ -24,17 +24,22 @@ from .rewrite import HOOK
 MAX_ENTRIES = 4096
 
 INSTANCE_METHOD = next(cls for cls in object.__subclasses__() if cls.__name__ == "instancemethod")  # pybind11's
-BOUND_NATIVES = (types.BuiltinFunctionType, types.MethodWrapperType)
+BOUND_NATIVES: tuple[Any, ...] = (
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    *types.BuiltinFunctionType.__subclasses__(),
+)
 NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _DESCRIBED = (*NATIVE_METHODS, INSTANCE_METHOD, types.GetSetDescriptorType, types.MemberDescriptorType, types.CodeType)
+_PINNED = (type, types.ModuleType, types.FunctionType, *BOUND_NATIVES, enum.Enum, str, int, float)
 _KIND_NAMES = {id(kind): name for name, kind in KINDS.items()}
 
 
 def is_value(value: Any) -> bool:
     """Whether it never changes, and has no code of the user's in its class."""
     kind = type(value)
-    if kind in (types.CodeType, re.Pattern):
-        return True
+    if kind in (types.CodeType, re.Pattern) or issubclass(kind, type):
+        return not issubclass(kind, type)
     return is_value_like(kind) and not (issubclass(kind, (str, int, float)) and paths.is_python_class(kind))
 
 
@@ -51,6 +56,7 @@ class Outside:
         self._is_modelled = is_modelled
         self._seen: dict[int, Any] = {}  # by read: what the code got for it
         self._origins: dict[int, int] = {}  # by the id of a stand-in
+        self._tuples: dict[int, list[int]] = {}  # by the id of a plain tuple that the code got: the reads that gave it
 
     def release(self) -> None:
         self._seen.clear()
@@ -96,8 +102,17 @@ class Outside:
         """Guard a read, and return what the code gets for it."""
         if read not in self._seen:
             self.host.before_read(read)
-            self._seen[read] = self._guard(read)
+            self._seen[read] = value = self._guard(read)
+            if type(value) is tuple:
+                self._tuples.setdefault(id(value), []).append(read)
         return self._seen[read]
+
+    def are_same(self, left: Any, right: Any) -> bool:
+        """``is``. A tuple or a symbol may be a copy, and has no guard on its identity until it is asked for."""
+        if all(type(side) is int or self.host.is_symbol(side) for side in (left, right)):
+            return self.host.fix(left) is self.host.fix(right)
+        pairs = [(a, b) for a in self._tuples.get(id(left), ()) for b in self._tuples.get(id(right), ()) if a != b]
+        return all([self.reads.constant(a, "is_at", b) for a, b in pairs]) if pairs else left is right
 
     def _guard(self, read: int) -> Any:
         reads, value = self.reads, self.reads.values[read]
@@ -143,7 +158,7 @@ class Outside:
         if kind is types.FunctionType and not self._is_modelled(value):
             reads.guard(read, "kind", "function")
             self.step(read, "field", "__code__")
-        elif issubclass(kind, (type, types.ModuleType, enum.Enum, str, int, float, types.FunctionType, *BOUND_NATIVES)):
+        elif issubclass(kind, _PINNED):
             reads.guard(read, "pin", describe(value))
             if paths.is_python_class(kind):
                 self._guard_class(read)

@@ -276,7 +276,7 @@ class Overlay:
         read = self.outside.read_of(container)
         if read is not None and read not in self.shadows:
             kind = type(container)
-            special = {list: ListShadow, types.MappingProxyType: ProxyShadow}.get(kind, Shadow)
+            special = ListShadow if kind is list else ProxyShadow if kind is types.MappingProxyType else Shadow
             self.shadows[read] = (DictShadow if issubclass(kind, dict) else special)(self.outside, read)
         return None if read is None else self.shadows[read]
 

@@ -10,14 +10,16 @@ import os
 import sys
 import threading
 import types
+import warnings
 from typing import Any
 
 from ...plan.constants import MISSING
-from .machine import Machine, Models
+from .machine import Machine, Model, Models
 
 models = Models()
 
 _MEMOISED: Any = type(functools.lru_cache(id))
+_warned: dict[Any, Any] = {}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -43,7 +45,34 @@ def _remembered(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 models.of(_MEMOISED.__get__)(
     lambda m, function, obj, cls=None: function if obj is None else types.MethodType(function, obj)
 )
-models.of(sys.exc_info)(lambda m: sys.exc_info())
+
+
+@models.each(sys.exc_info, getattr(sys, "exception", sys.exc_info))
+def _handled(function: Any, m: Machine) -> Any:
+    if m.outer_error is not None and sys.exc_info()[1] is m.outer_error:
+        m.refuse_call(function)
+    return function()
+
+
+@models.of(warnings.warn)
+def _warn(m: Machine, message: Any, category: Any = None, *_: Any, **__: Any) -> None:
+    """One of a library's own is given while tracing, as those inside its operators are."""
+    if m.course.is_users(m.course.frame()):
+        m.refuse_call(warnings.warn)
+    try:
+        warnings.warn_explicit(m.call(str, message), category or UserWarning, *m.course.place(), registry=_warned)
+    except Warning as error:
+        m.course.end(error)
+
+
+_DISPATCH = functools.singledispatch(id).dispatch.__code__
+
+
+def find(callee: Any) -> Model | None:
+    """The choice of a ``singledispatch`` function is memoised too."""
+    if type(callee) is types.FunctionType and callee.__code__ is _DISPATCH:
+        return lambda m, cls: m.ask_again(m.outside.origin(callee), (cls,), {})
+    return models.find(callee)
 
 
 @models.each(sys.getrecursionlimit, sys.getdefaultencoding, sys.getfilesystemencoding)

@@ -34,7 +34,7 @@ _FUNCTIONS = (
     os.fspath,
     types.GenericAlias,
 )
-_MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string", "decimal")
+_MODULES = ("math", "cmath", "unicodedata", "_struct", "binascii", "_string")
 _PRINTING = ("__mod__", "__repr__", "__str__", "format", "format_map", "ascii")
 # NumPy's functions that take no part in its dispatch, and those that do but touch files.
 _NUMPY = "array asarray arange zeros ones full eye identity tri indices isscalar finfo iinfo dtype".split()
@@ -49,7 +49,7 @@ def _is_pure(callee: Any) -> bool:
     kind = type(callee)
     if kind in NATIVE_METHODS:
         owner = callee.__objclass__
-        known = owner in _VALUE_TYPES or owner.__module__ in ("numpy", "numpy.dtypes", "decimal")
+        known = owner in _VALUE_TYPES or owner.__module__ in ("numpy", "numpy.dtypes")
         return known and not _NOT_PURE.fullmatch(callee.__name__)
     if kind is types.FunctionType:
         module, name = str(callee.__globals__.get("__name__")), callee.__name__
@@ -59,7 +59,13 @@ def _is_pure(callee: Any) -> bool:
             "__ror__",
             "__eq__",
         )
-        return is_special or (module == "re" and name[0] != "_") or (module.startswith("numpy.") and name in _NUMPY)
+        is_listed = f"{module}.{name}" in ("json.dumps", "json.loads", "collections.namedtuple")
+        return (
+            is_listed
+            or is_special
+            or (module == "re" and name[0] != "_")
+            or (module.startswith("numpy.") and name in _NUMPY)
+        )
     if kind in BOUND_NATIVES and owner_of(callee) is None or issubclass(kind, type):
         module = callee.__module__
         is_numpy = module == "numpy" and (callee.__name__ in _NUMPY or hasattr(callee, "__array_priority__"))

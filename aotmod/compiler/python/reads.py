@@ -61,7 +61,7 @@ class Reads:
         """A path to a module, or to a class or function in one, through ``sys.modules``."""
         if issubclass(type(value), types.ModuleType):
             name = vars(value).get("__name__")
-            return self.take(0, "module", name) if sys.modules.get(name) is value else None  # type: ignore[arg-type]
+            return self.take(0, "module", name) if sys.modules.get(name) is value else None
         for module, qualified in _names(value):
             found = sys.modules.get(module)
             for part in qualified.split("."):

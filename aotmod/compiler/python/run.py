@@ -16,7 +16,7 @@ _FINDERS = (
     operators.models.find,
     containers.models.find,
     functions.find,
-    process.models.find,
+    process.find,
     classes.find,
     pure.find,
     accelerators.find,

@@ -94,6 +94,13 @@ def is_getter(callee: Any) -> bool:
     )
 
 
+def only_wraps(callee: Any) -> bool:
+    """Whether it is a compiler's wrapper, which stands for the function inside: aotmod's own, or Dynamo's."""
+    compilers = "aotmod.twin", "torch._dynamo.eval_frame", "torch._compile"
+    is_function = type(callee) is types.FunctionType
+    return is_function and callee.__globals__.get("__name__") in compilers and "__wrapped__" in vars(callee)
+
+
 def is_function_apply(callee: Any) -> bool:
     """Whether it is ``Function.apply``: the Python function, or in later versions, the native class method."""
     stored = (vars(cls).get("apply") for cls in torch.autograd.Function.__mro__)

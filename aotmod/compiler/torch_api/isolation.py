@@ -33,7 +33,7 @@ def isolated() -> Iterator[None]:
         _ours.reset(token)
 
 
-class _NoPatcher(contextlib.nullcontext):  # type: ignore[type-arg]
+class _NoPatcher(contextlib.nullcontext):
     def __enter__(self) -> Any:
         return self
 

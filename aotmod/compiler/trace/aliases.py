@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...runtime.torch_api import storage_id
-from ..torch_api import fakes as fakes_api
-from ..torch_api import symbolic as symbolic_api
+from ..torch_api import fakes
+from ..torch_api import symbolic
 from .functions import autograd_nodes, count_user_backwards
 from .recording import Recording
 
@@ -28,8 +28,8 @@ class Aliases:
             if storage in inputs:
                 recipe, base = inputs[storage]
             else:
-                lead = max(members, key=lambda i: (tensors[i].requires_grad, fakes_api.base_of(tensors[i]) is None))
-                whole = len(members) > 1 and fakes_api.base_of(tensors[lead]) is not None
+                lead = max(members, key=lambda i: (tensors[i].requires_grad, fakes.base_of(tensors[i]) is None))
+                whole = len(members) > 1 and fakes.base_of(tensors[lead]) is not None
                 recipe, base = (
                     self._output(lead, "base" if whole else "itself"),
                     self._take(tensors[lead], "base" if whole else "itself"),
@@ -45,7 +45,7 @@ class Aliases:
 
     @staticmethod
     def _take(tensor: Any, how: str) -> torch.Tensor:
-        return fakes_api.base_of(tensor) if how == "base" else tensor.clone() if how == "copy" else tensor  # type: ignore[return-value]
+        return fakes.base_of(tensor) if how == "base" else tensor.clone() if how == "copy" else tensor  # type: ignore[return-value]
 
     def take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [self._take(tensors[index], how) for index, how in self.outputs]
@@ -53,9 +53,7 @@ class Aliases:
     def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
         if count_user_backwards(autograd_nodes([view], base.grad_fn)):
             return self._output(index, "copy")  # a custom Function handed back its input
-        tracked = fakes_api.base_of(view) is base and (
-            view.grad_fn or not (base.requires_grad and torch.is_grad_enabled())
-        )
+        tracked = fakes.base_of(view) is base and (view.grad_fn or not (base.requires_grad and torch.is_grad_enabled()))
         repeats = any(type(stride) is int and stride == 0 for stride in base.stride())
         if view.dtype != base.dtype or view.is_conj() or (view.grad_fn and (repeats or not tracked)):
             self.r.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")
@@ -69,4 +67,4 @@ class Aliases:
 
 
 def _number(value: Any) -> list[Any]:
-    return ["const", value] if type(value) is int else ["expr", symbolic_api.expression(value)]
+    return ["const", value] if type(value) is int else ["expr", symbolic.expression(value)]

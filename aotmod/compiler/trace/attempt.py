@@ -79,9 +79,9 @@ class Attempt:
                 repair = "Use the method that returns a new tensor."
                 r.refuse(f"changes the shape of {self.reads.label(read)} in place", repair)
             if runtime_api.version(fake):
-                if place := r.through_data.get(runtime_api.storage_id(fake)):
+                if line := r.through_data.get(runtime_api.storage_id(fake)):
                     r.refuse(
-                        f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().", place
+                        f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().", line
                     )
                 if entry.promoted:
                     r.demote()
@@ -143,7 +143,7 @@ class Attempt:
                 if runtime_api.storage_id(self.inputs[read].fake) not in self._saved
             ]
         computation.settings = [r.state["default dtype"], r.state["deterministic"]]
-        computation.steps = {key: step for steps in r.steps for key, step in steps.items()}
+        computation.steps = {key: body for bodies in r.bodies for key, body in bodies.items()}
         return computation
 
     def _finish(self, recipe: Any, tensors: dict[int, list[Any]]) -> Any:

@@ -124,7 +124,7 @@ class _Application:
             differentiable = [output if output.grad_fn else None for output in outputs]
             region = {"inputs": _names(inputs), "outputs": _names(differentiable), "gradients": [], "results": []}
             node.register_hook(lambda results, given: region.update(gradients=_names(given), results=_names(results)))
-            if not self.r.in_step:
+            if not self.r.in_scan:
                 self.r.regions.append(region)
         return outputs
 
@@ -218,7 +218,7 @@ def _differentiate(r: Recording, op: Any, setup: Any, backward: Any, args: Any, 
     def run_backward(context: Any, gradients: Any) -> list[Any]:
         given = _refilled(returned[0], iter(gradients))
         results = _parts(m.call(backward, context, *_parts(given)))
-        found = []
+        found: list[Any] = []
         for arg, result in zip(args, (*results, *[None] * len(args))):
             count = len(list(tensors_in(arg)))
             found += (

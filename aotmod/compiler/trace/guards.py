@@ -12,6 +12,7 @@ from ...plan.model import Plan, TensorRead
 from ...runtime.call.describe import describe
 from ..graph import portable
 from ..python.machine import Machine
+from ..python.overlay import DictShadow
 from .recording import Recording
 
 
@@ -60,11 +61,11 @@ def distinct(m: Machine) -> list[list[int]]:
 
 
 def _overlapping(m: Machine, hidden: list[int]) -> list[list[int]]:
-    """Nobody asks whether two objects share a ``__dict__``. It matters only if one's entry is written as another's is read."""
-    shadows = [shadow for shadow in m.overlay.shadows.values() if isinstance(shadow.real, dict)]
+    """Whether two objects share a ``__dict__`` matters only where an entry is written in one and read in another."""
+    shadows = [shadow for shadow in m.overlay.shadows.values() if type(shadow) is DictShadow]
     groups = set()
     for written in (shadow for shadow in shadows if shadow.written):
-        names = {step for step in written.keys if written.refilled or written.changes(step)}
+        names = {step for step in written.keys if written.changes(step)}
         others = (s for s in shadows if s.copy is not None or written.refilled or not names.isdisjoint(s.keys))
         groups.add(tuple(sorted({s.read for s in others if {s.read, written.read} & set(hidden)} | {written.read})))
     return list(map(list, sorted(groups)))

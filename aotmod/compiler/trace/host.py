@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 from ...plan import paths
@@ -21,15 +22,15 @@ from ...runtime.run import loop
 from ..python import process, protocols, pure
 from ..python.host import Host
 from ..python.machine import Native
+from ..python.reads import Reads
 from ..python.run import make_machine
 from ..torch_api import callees, fakes, symbolic
 from . import checkpoints, functions, inputs, operators, scan, settings
 from .choices import Choices
 from .recording import Recording
 from .shapes import History
-from .tape import tensors_in
 
-_VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
+_VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo, SDPBackend)
 _MARKERS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
 
 
@@ -40,7 +41,7 @@ def start_recording(call: Call, history: History, choices: Choices, state: dict[
 
 
 class _TensorHost(Host):
-    libraries = ("torch", "numpy")
+    libraries = ("torch", "numpy", "typing_extensions")
     own_fields = callees.MODULE_FIELDS
     r: Recording
 
@@ -69,27 +70,12 @@ class _TensorHost(Host):
     def before_read(self, read: int) -> None:
         """A guard is checked when forward runs, which is too early for state that may change before backward."""
         m = self.r.m
-        if (
-            self.r.in_backward
-            and type(m.reads.values[read]) in (bool, int, float)
-            and m.course.is_users(m.course.frame())
-        ):
-            entry, holder = m.reads.list[read], m.reads.list[read].parent
-            is_fixed = issubclass(type(m.reads.values[holder]), tuple) or entry.step in ("call", "call_with")
-            is_global = (
-                m.reads.list[holder].arg in ("__globals__", "__kwdefaults__")
-                or m.reads.list[holder].step == "vars"
-                and issubclass(type(m.reads.values[m.reads.list[holder].parent]), types.ModuleType)
-            )
-            if not is_fixed and not is_global:
+        if self.r.in_backward and type(m.reads.values[read]) in (bool, int, float):
+            if m.course.is_users(m.course.frame()) and _is_state(m.reads, read):
                 m.refuse(f"reads {m.reads.label(read)} in a custom backward", "Pass it to forward and keep it on ctx.")
 
     def repair(self, args: Sequence[Any]) -> str:
-        return (
-            operators.REGISTER
-            if any(True for _ in tensors_in([a for a in args if type(a) in (tuple, list, fakes.FakeTensor)]))
-            else ""
-        )
+        return operators.REGISTER if any(map(self.is_proxy, args)) else ""
 
     def is_instance(self, value: Any, cls: Any) -> bool | None:
         if not self.is_proxy(value):
@@ -144,6 +130,16 @@ class _TensorHost(Host):
         return None
 
 
+def _is_state(reads: Reads, read: int) -> bool:
+    """As against a global, a default, an element of a tuple, or a setting."""
+    holder = reads.list[read].parent
+    is_global = reads.list[holder].arg in ("__globals__", "__kwdefaults__") or (
+        paths.is_attribute(reads.list, read)
+        and issubclass(type(reads.values[reads.list[holder].parent]), types.ModuleType)
+    )
+    return not (is_global or issubclass(type(reads.values[holder]), tuple) or reads.list[read].step.startswith("call"))
+
+
 def _bound(model: Callable[..., Any], callee: Any) -> Callable[..., Any]:
     return lambda r, /, *args, **kwargs: model(r, callee, *args, **kwargs)
 
@@ -161,14 +157,9 @@ def _find(callee: Any) -> Callable[..., Any] | None:
         return functions.apply
     if owner is torch.Size:
         return _bound(_size_method, callee)
-    if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ not in (
-        "__enter__",
-        "__getattribute__",
-    ):
+    if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ != "__getattribute__":
         return lambda r, /, *args, **kwargs: pure.call(callee, r.m, *args, **kwargs)
-    if type(callee) is types.FunctionType and callee.__globals__.get("__name__") == "aotmod.twin":
-        return _bound(_inline, callee) if "__wrapped__" in vars(callee) else None
-    return None
+    return _bound(_inline, callee) if callees.only_wraps(callee) else None
 
 
 def _inline(r: Recording, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -188,6 +179,10 @@ def _size_method(r: Recording, method: Any, size: Any, /, *args: Any) -> Any:
 
 def _make_size(r: Recording, sizes: Any = ()) -> torch.Size:
     return torch.Size([protocols.index(r.m, size) for size in protocols.iterate(r.m, sizes)])
+
+
+def _variable(r: Recording, data: Any, requires_grad: Any = False) -> Any:
+    return operators.operate(r, torch.Tensor.requires_grad_ if requires_grad else torch.Tensor.detach, data)
 
 
 def _has_torch_function(r: Recording, *args: Any) -> bool:
@@ -213,6 +208,9 @@ _MODELS: dict[int, Callable[..., Any]] = {
     **{id(function): lambda r, *args: 0 for function in callees.NO_EFFECT},
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
     id(torch.Size): _make_size,
+    id(torch.device.__enter__): lambda r, device: r.devices.append(device) or device,
+    id(torch.device.__exit__): lambda r, *_: r.devices.pop() and None,
+    id(torch.autograd.Variable): _variable,
     id(checkpoint): checkpoints.call,
     id(contextvars.ContextVar.get): _context_value,
     id(callees.BACKWARD_HOOK_SETUP): _backward_hook,

@@ -34,7 +34,7 @@ _REFUSED = {
     ),
     **dict.fromkeys("__repr__ __format__ __reduce_ex__ __deepcopy__".split(), ("reads a tensor's values", MOVE_OUT)),
     **dict.fromkeys(
-        "backward grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook _version _base".split(),
+        "backward grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook".split(),
         ("works with the autograd graph itself", MOVE_OUT),
     ),
     **dict.fromkeys(("requires_grad_", "requires_grad="), ("changes requires_grad", MOVE_OUT)),
@@ -119,6 +119,8 @@ def _defer(r: Recording, function: Any, name: str, foreign: Any, args: Any, kwar
             return result
     elif re.fullmatch("__[a-z]+__", name) and "item" not in name and paths.builtin_base(cls).__module__ == "builtins":
         return NotImplemented  # so that the other operand gets its turn
+    elif type(function) is types.FunctionType and callable(foreign):
+        return m.rewritten(function)(*args, **kwargs)
     read = m.outside.read_of(foreign)
     what = f"a {cls.__name__}" if read is None else f"{m.reads.label(read)}, a {cls.__name__},"
     r.refuse(f"passes {what} to {name or function}", PASS_TENSORS)
@@ -133,22 +135,29 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         settings.guard_attention(r, next(tensors_in((args, kwargs))))
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
-    result = _run(r, function := rewrites.traceable(function, name), name, args, kwargs)
+    function = rewrites.traceable(function, name)
+    entry = functools.partial(_on_device, r.devices[-1], function) if r.devices else function
+    result = _run(r, entry, name, args, kwargs)
     if function is rewrites.index_by_scalar and result is not None:
         r.false_views += [(each, runtime_api.version(each), r.m.course.place()) for each in (args[0], result)]
     r.shapes.place_guards(in_loop=name in _LOOPS)
 
-    if result is None or any(True for _ in tensors_in(result)):
+    if (result is None and function is not getattr) or any(True for _ in tensors_in(result)):
         frozen = name == "detach" or not torch.is_grad_enabled()
         tags = () if r.in_backward else ("frozen",) * frozen + ("recompute",) * bool(r.checkpoints)
-        r.record(function, args, kwargs, result, *tags)
-        return list(result) if type(result) is list else result
-    is_helper = type(function) is types.FunctionType and function.__module__ != torch.Tensor.__len__.__module__
+        r.record(entry, args, kwargs, result, *tags)
+        return result
+    is_helper = type(function) is types.FunctionType and function.__module__.endswith("functional")
     if not (_FACTS.fullmatch(name) or is_helper or result is NotImplemented):
         r.refuse(f"asks a tensor for {name}, which no guard covers")
     if name in _LAYOUT_FACTS and r.in_backward:
         r.record(functools.partial(_expect, symbolic.hints(result), function), args, kwargs, None)
     return result
+
+
+def _on_device(device: torch.device, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with device:
+        return function(*args, **kwargs)
 
 
 def _expect(wanted: Any, function: Any, *args: Any, **kwargs: Any) -> None:

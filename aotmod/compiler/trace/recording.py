@@ -36,11 +36,12 @@ class Recording:
         self.false_views: list[tuple[torch.Tensor, int, Place]] = []  # traced as copies: their versions must stay
         self.checkpoints = 0  # how many are running
         self.checkpoint_place: Place | None = None
-        self.in_backward = self.in_step = False
+        self.in_backward = self.in_scan = False
         self.changed_settings: dict[tuple[Any, ...], Any] = {}  # see settings.py
         self.inference_blocks: list[bool] = []  # for each that is open, the grad mode around it
+        self.devices: list[torch.device] = []  # of the `with torch.device(...)` blocks that are open
         self.regions: list[Region] = []  # see functions.py
-        self.steps: list[dict[str, Any]] = []  # the graphs of each scan
+        self.bodies: list[dict[str, Any]] = []  # the graphs of each scan
         self.replay_places: list[Place] = []
         self._nodes = 0
         self._counting = fakes.Counting(self._count)

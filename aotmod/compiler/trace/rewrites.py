@@ -33,13 +33,13 @@ def _max_pool1d(
     return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
 
 
-def scalar_index(index: Any) -> torch.Tensor | None:
+def scalar_index(index: Any) -> Any:
     """The only tensor in an index, if it is a 0-d integer."""
     parts = index if type(index) is tuple else (index,)
     found = [part for part in parts if isinstance(part, (torch.Tensor, list, tuple, bool))]
     scalar = found[0] if len(found) == 1 else None
     is_scalar = isinstance(scalar, torch.Tensor) and not scalar.dim() and scalar.dtype in (torch.int64, torch.int32)
-    return scalar if is_scalar else None  # type: ignore[return-value]
+    return scalar if is_scalar else None
 
 
 def index_by_scalar(tensor: torch.Tensor, index: Any, *value: Any) -> Any:

@@ -17,11 +17,11 @@ from .tape import Tensors
 
 def record(r: Recording, user_step: Any, step: Any, carry: Tensors, xs: Tensors, reverse: bool) -> Tensors:
     """``step`` takes and returns flat lists of tensors. So does this."""
-    if r.in_step:
+    if r.in_scan:
         r.refuse("scans inside the step of another scan", "Use a Python loop for the inner one.")
     with r.symbols.faking():
         own = [like(t, torch.is_grad_enabled()) for t in carry] + [like(x[0], x.requires_grad) for x in xs]
-    r.in_step = True
+    r.in_scan = True
     with r.apart(own) as tape:
         with no_side_effects(r, user_step, "the step of a scan", PURE_STEP):
             parts = r.m.call(step, own[: len(carry)], own[len(carry) :])
@@ -41,7 +41,7 @@ def record(r: Recording, user_step: Any, step: Any, carry: Tensors, xs: Tensors,
             results = loop.apply([*carry, *xs, *shared], reverse)
     except Exception as error:
         r.m.course.end(error)
-    r.in_step = False
-    r.steps.append(loop.steps)
+    r.in_scan = False
+    r.bodies.append(loop.steps)
     r.record(loop.apply, ([*carry, *xs, *shared], reverse), {}, results)
     return list(results)

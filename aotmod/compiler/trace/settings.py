@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 
+from ...runtime import torch_api as runtime_api
 from ..python import protocols
 from ..torch_api import callees
 from .recording import Recording
 
 
 def ask(r: Recording, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if r.devices and getter is runtime_api.function_mode_count:
+        r.refuse("asks for the default device inside a block that sets it")
     is_changed = any(key[0] is getter and key[1:] == args for key in r.changed_settings)
     if is_changed or any(getter is known for known in callees.IN_STATE):
         return getter(*args, **kwargs)

@@ -12,7 +12,7 @@ from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
 from ..python.machine import Machine
-from ..torch_api import symbolic as symbolic_api
+from ..torch_api import symbolic
 from .choices import Choices, Restart
 
 
@@ -35,7 +35,7 @@ class History:
 class Shapes:
     def __init__(self, machine: Machine, history: History, choices: Choices) -> None:
         self.reads, self.course, self.history, self.choices = machine.reads, machine.course, history, choices
-        self.symbols = symbolic_api.Symbols()
+        self.symbols = symbolic.Symbols()
         self.sources: dict[Any, list[Any]] = {}  # by sympy symbol: [read, "size" | "stride" | "value", dimension]
         self.seen: dict[str, int] = {}
         self.varying: dict[str, Any] = {}  # by path: its symbol, if it has one
@@ -51,23 +51,24 @@ class Shapes:
         return path in self.varying
 
     def _symbol(self, path: str, value: int, *source: Any) -> Any:
-        symbolic = self.symbols.add(value, is_size=source[1] != "value")
-        symbol = symbolic_api.expression(symbolic)
+        number = self.symbols.add(value, is_size=source[1] != "value")
+        symbol = symbolic.expression(number)
         self.sources[symbol] = list(source)
         if path in self.varying:
             self.varying[path] = symbol
-        return symbolic
+        return number
 
     def integer(self, read: int) -> Any:
         if read not in self._integers:
             path, value = self.reads.label(read), self.reads.values[read]
             changed = self._changed(path, value)
             wanted = (changed or path in self.choices.slots) and path not in self.choices.static
+            wanted = wanted and self.reads.list[read].guard != "const"
             if wanted and self.choices.symbolic_ints and abs(value) < 2**62:
                 self.reads.guard(read, "kind", "int")
                 value = self._symbol(path, value, read, "value", None)
                 if not changed or self.history.dynamic is False:
-                    self.outside_graph[symbolic_api.expression(value)] = path
+                    self.outside_graph[symbolic.expression(value)] = path
             else:
                 self.reads.guard(read, "const", encode(value))
             self._integers[read] = value
@@ -75,7 +76,7 @@ class Shapes:
 
     def read_of(self, key: Any) -> int | None:
         """The read that a symbolic int came from, if it has come unchanged."""
-        source = self.sources.get(symbolic_api.expression(key))
+        source = self.sources.get(symbolic.expression(key))
         return source[0] if source and source[1] == "value" else None
 
     def note_slot(self, key: int) -> None:
@@ -104,20 +105,20 @@ class Shapes:
                 sizes[dim] = self._symbol(name, size, read, "size", dim)
 
         strides: list[Any] = list(tensor.stride())
-        symbolic = any(type(size) is not int for size in sizes)
+        has_symbols = any(type(size) is not int for size in sizes)
         products: dict[int, Any] = {1: 1}  # the strides that a dense layout would give, by value
         for dim in sorted(range(rank), key=lambda dim: (strides[dim], tensor.shape[dim] != 1, -dim)):
             name, stride = f"{path}.stride({dim - rank})", strides[dim]
             if stride in products:
                 strides[dim] = products[stride]
-            elif stride and tensor.shape[dim] > 1 and (self._changed(name, stride) or symbolic) and allowed:
+            elif stride and tensor.shape[dim] > 1 and (self._changed(name, stride) or has_symbols) and allowed:
                 strides[dim] = self._symbol(name, stride, read, "stride", dim)
             if stride and tensor.shape[dim] > 1:
                 products[stride * tensor.shape[dim]] = strides[dim] * sizes[dim]
         return sizes, strides
 
     def fix(self, number: Any) -> Any:
-        value = symbolic_api.SYMBOLIC[type(number)](number)
+        value = symbolic.SYMBOLIC[type(number)](number)
         self.place_guards()
         return value
 
