@@ -102,7 +102,7 @@ def test_the_inside_of_an_operator_is_taken_on_trust(monkeypatch):
     wanted = compiled(x)
     monkeypatch.setattr(torch.Tensor, "abs", lambda t: t * 3)
     close(compiled(x), wanted)
-    assert not torch.equal(nn.Softsign()(x), wanted)
+    assert not torch.equal(nn.Softsign()(x), wanted) and counts() == (1, 1)
 
 
 def test_a_native_replacement_is_taken_to_equal_the_python_that_it_replaced(monkeypatch, tmp_path):
