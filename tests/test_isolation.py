@@ -170,7 +170,9 @@ def test_forward_runs_once_in_a_trace():
 def test_a_warm_start_imports_none_of_the_front_end(cache, tmp_path):
     code = """
         import json, sys, torch, aotmod
-        aotmod.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), backend="aten")(torch.ones(2))
+        mlp = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+        scanned = lambda xs: aotmod.scan(lambda h, x: (mlp(h + x), None), xs[0], xs)
+        aotmod.compile(scanned, backend="aten")(torch.ones(3, 2))
         imported = any(name.startswith(("aotmod.compiler", "bytecode")) for name in sys.modules)
         print(json.dumps([aotmod.stats().traces, imported]))
     """

@@ -14,6 +14,7 @@ import sys
 import threading
 import types
 import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -124,6 +125,13 @@ READS = {
     "identity": (lambda: Plain(a=[], b=[]), lambda o: 2 if o.a is o.b else 3, lambda o: setattr(o, "b", o.a)),
     "tuple_identity": (lambda: Plain(a=(X,), b=(X,)), lambda o: 2 if o.a is o.b else 3, lambda o: setattr(o, "b", o.a)),
     "protocol_class": (lambda: types.new_class("Settings", (typing.Protocol,)), lambda o: getattr(o, "k", 2.0), set_k),
+    "set_order": (lambda: {8, 0}, lambda o: next(iter(o)) + 1, lambda o: (o.clear(), o.update([0, 8]))),
+    "numpy_function": (lambda: Plain(f=np.sin), lambda o: float(o.f(1.0)), lambda o: setattr(o, "f", np.cos)),
+    "weak_key": (
+        lambda: weakref.WeakKeyDictionary({Plain: 2.0}),
+        lambda o: o.get(Plain, 3),
+        lambda o: o.update({Frozen: o.pop(Plain)}),
+    ),
     "set_member": (lambda: set(range(10_000)), lambda o: 2 if 7 in o else 3, lambda o: o.remove(7)),
     "whole_set": (lambda: {1, 2}, sum, lambda o: o.add(3)),
     "deque": (lambda: collections.deque([2.0]), lambda o: o[0], lambda o: o.appendleft(5.0)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import operator
 import sys
 import types
 import typing
@@ -103,6 +104,15 @@ def _follow_reference(m: Machine, reference: Any) -> Any:
     if read is not None:
         return m.outside.step(read, "call")
     return weakref.ref.__call__(reference)
+
+
+@models.each(weakref.ref.__eq__, weakref.ref.__ne__)
+def _compare_references(method: Any, m: Machine, ours: Any, theirs: Any) -> Any:
+    if not issubclass(type(theirs), weakref.ref):
+        return NotImplemented
+    targets = m.call(ours), m.call(theirs)
+    is_dead = any(target is None for target in targets)
+    return method(ours, theirs) if is_dead else m.call(getattr(operator, method.__name__), *targets)
 
 
 @models.of(super)

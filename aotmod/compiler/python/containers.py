@@ -43,9 +43,14 @@ def _as(m: Machine, method: Any, container: Any, changing: bool = False) -> Any:
 @models.each(*_methods((*_DICTS, _PROXY), "keys values items"), *_methods((list, *_SETS, _PROXY), "copy"))
 @models.each(*_methods((tuple, deque, *_SETS, *_KEYS, *_VALUES, *_ITEMS, _PROXY), "__len__ __bool__ __getnewargs__"))
 def _look(method: Any, m: Machine, container: Any) -> Any:
-    if type(container) in (*_KEYS, *_VALUES, *_ITEMS) and m.outside.read_of(container) is not None:
-        m.refuse_call(method)
+    if method in (set.__iter__, frozenset.__iter__) and (shadow := m.overlay.shadow(container)):
+        return iter(shadow.in_order())
     return method(_as(m, method, container))
+
+
+def _in_any_order(m: Machine, items: Any) -> list[Any]:
+    """The order of a set of strings differs from one process to the next, so it is not guarded without need."""
+    return list(m.overlay.current(items) if type(items) in _SETS else iterate(m, items))
 
 
 @models.each(dict.__len__, list.__len__)
@@ -301,7 +306,7 @@ def _compare(method: Any, m: Machine, ours: Any, theirs: Any, /) -> Any:
 
 @models.of(sorted)
 def _sorted(m: Machine, items: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    ranked = [(item if key is None else m.call(key, item), item) for item in list(iterate(m, items))]
+    ranked = [(item if key is None else m.call(key, item), item) for item in _in_any_order(m, items)]
     order = functools.cmp_to_key(lambda a, b: -truth(m, m.call(operator.lt, a[0], b[0])))  # type: ignore[index]
     return [item for _, item in sorted(ranked, key=order, reverse=truth(m, reverse))]
 
@@ -328,8 +333,7 @@ def _member(method: Any, m: Machine, members: Any, item: Any, /) -> Any:
         return _change(method, m, members, item)
     if read is not None and type(members) is set and is_constant(item) and m.overlay.shadow(members).copy is None:
         return m.reads.constant(read, "member", item)
-    _look(type(members).__len__ if type(members) in _KEYS else method.__objclass__.__len__, m, members)
-    return method(m.overlay.current(members), item)
+    return method(_as(m, method, members), item)
 
 
 @models.each(
@@ -340,10 +344,9 @@ def _combine(method: Any, m: Machine, members: Any, /, *others: Any) -> Any:
     takes_any = name[:2] != "__" or name == "__init__" or (type(members) in _KEYS and name not in _ORDER)
     if not takes_any and not issubclass(type(others[0]), (*_SETS, *_KEYS)):
         return NotImplemented
-    _look(method.__objclass__.__mro__[-2].__len__, m, members)
-    known, operands = list(iterate(m, members)), []
+    known, operands = _in_any_order(m, members), []
     for other in others:
-        items = [key(m, item, known) for item in iterate(m, other)]
+        items = [key(m, item, known) for item in _in_any_order(m, other)]
         operands.append(items if takes_any else m.overlay.current(other))
         known += items
     changes = name in f"{_SET_CHANGES} {_SET_ASSIGNMENTS}".split()

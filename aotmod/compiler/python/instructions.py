@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 import operator
+import sys
 from typing import Any
 
 from ...plan import paths
@@ -136,12 +138,12 @@ class Instructions:
 
     def import_from(self, module: Any, name: str) -> Any:
         if name not in vars(module) and hasattr(module, "__path__"):
-            try:  # a submodule or a lazy name, which a process that has not asked for it yet does not hold
+            with contextlib.suppress(ImportError):  # a submodule or a lazy name, which nobody has asked for yet
                 importlib.__import__(module.__name__, fromlist=[name])
-            except ImportError:
-                pass
-        if (value := attributes.get(self.m, module, name, MISSING)) is MISSING:
-            return process.import_module(self.m, f"{module.__name__}.{name}")
+        inner = f"{module.__name__}.{name}"
+        submodule = process.import_module(self.m, inner) if sys.modules.get(inner) else MISSING
+        if (value := attributes.get(self.m, module, name, submodule)) is MISSING:
+            raise ImportError(f"cannot import name {name!r} from {module.__name__!r}")
         return value
 
     def mapping(self, source: Any) -> dict[Any, Any]:

@@ -8,6 +8,7 @@ import operator
 import types
 from typing import Any
 
+from ...plan import paths
 from ...plan.constants import MISSING, is_constant
 from . import attributes, definitions, protocols
 from .machine import Machine, Models
@@ -64,7 +65,10 @@ def _binary(function: Any, m: Machine, left: Any, right: Any, /) -> Any:
     if name in _MIRRORED or ours is not theirs:
         mirrored = f"__{_MIRRORED.get(name, 'r' + plain)}__"
         overrides = ours is not theirs and type.__subclasscheck__(ours, theirs)
-        overrides = overrides and (name in _MIRRORED or m.lookup(theirs, mirrored) is not m.lookup(ours, mirrored))
+        lookup = (
+            paths.lookup if m.host.is_proxy(left) and m.host.is_proxy(right) else m.lookup
+        )  # either gives one result
+        overrides = overrides and (name in _MIRRORED or lookup(theirs, mirrored) is not lookup(ours, mirrored))
         attempts.insert(0 if overrides else 1, (right, mirrored, left))
     attempts = [(left, f"__{name}__", right)] * (plain != name) + attempts
     found = [(obj, method, other) for obj, method, other in attempts if not _declines(m, obj, method, other)]

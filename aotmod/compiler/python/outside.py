@@ -79,12 +79,14 @@ class Outside:
     def class_of(self, value: Any) -> type:
         """What ``type`` gives in eager, and for a twin, its original's class."""
         read = self._origins.get(id(value))
+        if issubclass(type(value), type) and paths.is_python_class(type(value)):
+            self._guard_class(self.origin(value))  # type: ignore[arg-type]
         cls = self.host.class_of(value) if read is None else type(self.reads.values[read])
         return cls.__dict__.get("__aotmod_base__", cls)
 
     def lookup(self, cls: type, name: str) -> Any:
         """A class attribute as it is stored."""
-        if not paths.is_python_class(cls):
+        if not paths.is_python_class(cls) or cls.__module__.startswith(__package__):  # a warm start lacks our own
             return paths.lookup(cls, name)
         return self.step(self.origin(cls), "lookup", name)  # type: ignore[arg-type]
 
@@ -158,9 +160,9 @@ class Outside:
         if kind is types.FunctionType and not self._is_modelled(value):
             reads.guard(read, "kind", "function")
             self.step(read, "field", "__code__")
-        elif issubclass(kind, _PINNED):
+        elif issubclass(kind, _PINNED) or (callable(value) and self._is_modelled(value)):
             reads.guard(read, "pin", describe(value))
-            if paths.is_python_class(kind):
+            if paths.is_python_class(kind) and not issubclass(kind, type):
                 self._guard_class(read)
         elif issubclass(kind, tuple):
             self._origins[id(stand_in := self._elements(read))] = read

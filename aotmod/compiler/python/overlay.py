@@ -9,6 +9,7 @@ from typing import Any
 
 from ...plan import paths
 from ...plan.constants import MISSING, is_constant
+from .course import PASS_TENSORS
 from .outside import Outside
 
 MUTABLE = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -48,6 +49,13 @@ class Shadow:
 
     def length(self) -> Any:
         return len(self.whole())
+
+    def in_order(self) -> list[Any]:
+        """A set's members as the real one gives them. Its copy may give them otherwise."""
+        order, members = self.reads.take(self.read, "keys"), self.whole()
+        if self.refilled or type(self.real) is not self.base:
+            return list(members)
+        return [self.host.fix(self.outside.step(order, "index", index)) for index in range(len(members))]
 
     def effects(self) -> Iterator[Effect]:
         if self.refilled:
@@ -273,9 +281,11 @@ class Overlay:
         self.locks = 0  # how many locks from outside the code holds
 
     def shadow(self, container: Any) -> Any:
-        read = self.outside.read_of(container)
+        read = None if issubclass(type(container), tuple) else self.outside.read_of(container)  # a tuple is read whole
         if read is not None and read not in self.shadows:
             kind = type(container)
+            if not issubclass(kind, CONTAINERS):
+                self.outside.course.refuse(f"uses {self.outside.reads.label(read)}, a view of a dict", PASS_TENSORS)
             special = ListShadow if kind is list else ProxyShadow if kind is types.MappingProxyType else Shadow
             self.shadows[read] = (DictShadow if issubclass(kind, dict) else special)(self.outside, read)
         return None if read is None else self.shadows[read]

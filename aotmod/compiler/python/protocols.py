@@ -10,6 +10,7 @@ import functools
 import itertools
 import operator
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -100,7 +101,7 @@ def key(m: Machine, value: Any, container: Any = ()) -> Any:
     if type(value) is str:
         return value
     value = m.host.fix(value)
-    if _has_own_hash(m, value):
+    if type(value) is weakref.ref or _has_own_hash(m, value):
         _rehearse(m, value, list(paths.builtin_base(type(container)).__iter__(m.overlay.current(container))))
     return value
 
@@ -118,6 +119,10 @@ def _has_own_hash(m: Machine, value: Any) -> bool:
 def _hashed_parts(m: Machine, value: Any) -> tuple[Any, ...]:
     if type(value) is types.MethodType:
         return m.outside.field(value, "__func__"), m.outside.field(value, "__self__")
+    if type(value) is weakref.ref:
+        if m.host.is_proxy(target := m.call(value)):
+            m.refuse("uses a weak reference to a tensor as a key")
+        return (target,)
     return paths.contents(m.overlay.current(value)) if issubclass(type(value), (tuple, frozenset)) else ()
 
 
@@ -127,7 +132,7 @@ def _rehearse(m: Machine, value: Any, keys: list[Any]) -> None:
     m.hashing += 1
     try:
         code = hash_of(m, value)
-        alike = [other for other in keys if other is not value and hash_of(m, other) == code]
+        alike = [other for other in keys if hash_of(m, other) == code and other is not value]
         answers = [truth(m, m.call(operator.eq, other, value)) for other in alike]
     finally:
         m.hashing -= 1

@@ -99,9 +99,8 @@ def operand(r: Recording, value: Any) -> Any:
         return {name: operand(r, item) for name, item in r.m.overlay.current(value).items()}
     if r.m.lookup(r.m.class_of(value), "__torch_function__") is MISSING:
         if issubclass(kind, (tuple, list)):
-            return paths.builtin_base(kind if kind is torch.Size else list if issubclass(kind, list) else tuple)(
-                [operand(r, item) for item in paths.contents(r.m.overlay.current(value))]
-            )
+            items = [operand(r, item) for item in paths.contents(r.m.overlay.current(value))]
+            return items if issubclass(kind, list) else torch.Size(items) if kind is torch.Size else tuple(items)
         if issubclass(kind, (int, float, str)) or (issubclass(kind, type) and not paths.is_python_class(value)):
             return value
     if pure.is_new_array(r.m, value):
