@@ -77,6 +77,7 @@ STEPS = {
     "has": Step("contains({0}, {1})", "({1} in {0})", "has"),
     "has_at": Step("contains({0}, {1})", "({1} in {0})"),
     "member": Step("{1} in {0}", "({1} in {0})"),
+    "member_at": Step("{1} in {0}", "({1} in {0})"),
     "index": Step("{0}[{1}]", native="index"),
     "index_at": Step("{0}[{1}]"),
     "len": Step("len({0})", native="len"),

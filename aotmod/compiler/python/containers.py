@@ -326,14 +326,14 @@ _SET_ASSIGNMENTS = "__ior__ __iand__ __isub__ __ixor__"
 
 @models.each(*_methods((*_SETS, *_KEYS), "__contains__ add discard remove"))
 def _member(method: Any, m: Machine, members: Any, item: Any, /) -> Any:
-    item, read = key(m, item, members), m.outside.read_of(members)
-    if method.__name__ != "__contains__":
-        if method is set.discard and not _member(set.__contains__, m, members, item):
-            return None
-        return _change(method, m, members, item)
-    if read is not None and type(members) is set and is_constant(item) and m.overlay.shadow(members).copy is None:
-        return m.reads.constant(read, "member", item)
-    return method(_as(m, method, members), item)
+    item, shadow = key(m, item, members), m.overlay.shadow(members)
+    if type(members) is set and shadow and shadow.copy is None:
+        source = None if is_constant(item) else m.outside.origin(item)
+        if source is not None or is_constant(item):
+            there = m.reads.constant(shadow.read, *(("member", item) if source is None else ("member_at", source)))
+            if method.__name__ == "__contains__" or (method, there) in ((set.add, True), (set.discard, False)):
+                return there if method.__name__ == "__contains__" else None
+    return method(_as(m, method, members, changing=method.__name__ != "__contains__"), item)
 
 
 @models.each(
