@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ...runtime.torch_api import storage_id
-from ..torch_api import fakes
-from ..torch_api import symbolic
+from ..torch_api import fakes, symbolic
 from .functions import autograd_nodes, count_user_backwards
 from .recording import Recording
 
