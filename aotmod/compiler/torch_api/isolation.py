@@ -33,12 +33,12 @@ def isolated() -> Iterator[None]:
         _ours.reset(token)
 
 
-class _NoPatcher(contextlib.nullcontext):
-    def __enter__(self) -> Any:
-        return self
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
-    def patch_method(self, *args: Any, **kwargs: Any) -> None:
-        pass
+
+def _no_patcher() -> Any:
+    return contextlib.nullcontext(types.SimpleNamespace(patch_method=_nothing))
 
 
 def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,12 +46,10 @@ def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
     if not _ours.get():
         return trace(tracer, *args, **kwargs)
     # The same code with globals of its own, which is also where it raises its flag.
-    skipped = dict.fromkeys(("_patch_wrapped_functions", "_autowrap_check"), lambda *_: None)
-    scope = {**trace.__globals__, **skipped, "_new_patcher": _NoPatcher}
+    skipped = {"_patch_wrapped_functions": _nothing, "_autowrap_check": _nothing, "_new_patcher": _no_patcher}
+    copy = types.FunctionType(trace.__code__, trace.__globals__ | skipped, None, trace.__defaults__, trace.__closure__)
     with interrupts.held():
-        return types.FunctionType(trace.__code__, scope, None, trace.__defaults__, trace.__closure__)(
-            tracer, *args, **kwargs
-        )
+        return copy(tracer, *args, **kwargs)
 
 
 _preserve_rng_state = aot_autograd.preserve_rng_state
