@@ -72,7 +72,7 @@ def test_a_backend_that_needs_a_build_for_each_size_hands_over_to_aten():
 def test_a_size_passes_for_an_int():
     def describe(x):
         n = x.shape[0]
-        return x * len(x), isinstance(n, int), type(n) is int, n + 1, x.shape
+        return x * len(x), isinstance(n, int), type(n) is int, n + 1, x.shape, x.shape == (2 * x).shape
 
     compiled = compile(describe, dynamic=True)
     for n in (2, 3, 4):

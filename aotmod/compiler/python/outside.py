@@ -111,8 +111,8 @@ class Outside:
 
     def are_same(self, left: Any, right: Any) -> bool:
         """``is``. A tuple or a symbol may be a copy, and has no guard on its identity until it is asked for."""
-        if all(type(side) is int or self.host.is_symbol(side) for side in (left, right)):
-            return self.host.fix(left) is self.host.fix(right)
+        if left is not right and any(map(self.host.is_symbol, (left, right))):
+            return self.class_of(left) is self.class_of(right) and bool(left == right)  # as for small ints
         pairs = [(a, b) for a in self._tuples.get(id(left), ()) for b in self._tuples.get(id(right), ()) if a != b]
         return all([self.reads.constant(a, "is_at", b) for a, b in pairs]) if pairs else left is right
 
