@@ -9,8 +9,8 @@ from transformers import LlamaConfig, LlamaModel
 import aotmod
 from harness import Result, progress
 
-# The tracer that aotmod 0.1.0 had scored these against Dynamo, so a slower one misses them.
-BOUNDS = {"inference": 1, "training": 1}
+# The tracer of aotmod 0.1.0 scores 0.85 and 1.01 here, so one that is no faster misses these.
+BOUNDS = {"inference": 1, "training": 1.05}
 
 
 def llama_layer():
