@@ -110,4 +110,4 @@ def test_ints_keep_pythons_arithmetic():
         close(compiled(x, n), run(x, n))
     with pytest.raises(ZeroDivisionError):
         compiled(x, 0)
-    assert is_fused(compiled) and counts()[0] == 2
+    assert is_fused(compiled) and counts()[0] == 3  # the divisor is guarded, and the third trace meets the error

@@ -1,4 +1,5 @@
 import copy
+import math
 import random
 
 import pytest
@@ -79,6 +80,17 @@ def test_a_size_passes_for_an_int():
         x = torch.ones(n)
         assert repr(compiled(x)) == repr(describe(x))
     assert counts() == (1, 1)
+
+
+def test_arithmetic_on_a_changing_int_stays_symbolic():
+    def compute(x, n):
+        numbers = 1 / n, n**2, n**0.5, -n % 5, n // -2, abs(n - 9), n * 0.1, math.ceil(n / 2), n << 1
+        return [x * number for number in numbers]
+
+    compiled, x = compile(compute), torch.ones(2)
+    for n in (2, 3, 4, 7):
+        close(compiled(x, n), compute(x, n))
+    assert counts() == (2, 2)
 
 
 def test_a_size_that_is_printed_or_hashed_is_fixed():

@@ -60,7 +60,8 @@ class Machine:
     def release(self) -> None:
         """End the run, and drop what it holds. A generator that is still open then closes without a sound."""
         self.course.close()
-        for table in (self.reads.values, self.overlay.shadows, self.overlay.slots, self.addresses, self._models):
+        overlay = self.overlay
+        for table in (self.reads.values, overlay.shadows, overlay.slots, self.addresses, self._models, self._scopes):
             table.clear()
         self.outside.release()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ from torch.utils._sympy.value_ranges import bound_sympy
 from .isolation import isolated
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)  # torch's own gives a sympy object
 
 
 class Symbols:
@@ -52,7 +57,7 @@ class Symbols:
 
     def recompute(self, number: Any) -> Any:
         """The same number, computed from the symbols, so that a graph which is being recorded learns how."""
-        return sympy_interp(PythonReferenceAnalysis, dict(zip(self.hints, self.values)), expression(number))
+        return sympy_interp(_Arithmetic, dict(zip(self.hints, self.values)), expression(number))
 
     def guard_count(self) -> int:
         return len(self._env.guards)
