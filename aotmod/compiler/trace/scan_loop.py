@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from ...plan.constants import digest
-from ...plan.model import Graph
+from ...plan.model import Computation, Graph
 from ...runtime.run import graphs
 from ..graph import portable
-from ..graph.capture import capture, is_random
+from ..graph.capture import capture
 from ..graph.loops import STEP_GRAPHS, like
-from ..torch_api import fakes as fakes_api
-from ..torch_api import fx
-from ..torch_api import symbolic as symbolic_api
+from ..graph.partition import partition
+from ..torch_api import fakes, symbolic
 from .tape import Tensors
 
 PURE_STEP = "Return it from the step, as part of the carry or of y."
@@ -25,6 +24,31 @@ PURE_STEP = "Return it from the step, as part of the carry or of y."
 
 def fresh(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _zeros(shape: Sequence[Any], model: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(shape, dtype=model.dtype, device=model.device)
+
+
+def _halves(computation: Computation, own_count: int) -> tuple[Graph, Graph]:
+    """What is the same in every step is computed again in the backward, rather than saved for each."""
+    graph, first = computation.graph, len(computation.graph.hints)
+    changing = graphs.stemming_from(graph, range(first, first + own_count))
+    nodes = [[*node[:3], node[3] + ["recompute"] * (i not in changing)] for i, node in graphs.numbered(graph).items()]
+    with fakes.without_modes(), torch.no_grad(), fakes.no_autocast():
+        programs = partition(portable.Retraced(dataclasses.replace(graph, nodes=nodes)), computation)
+    return programs["forward"].graph, programs["backward"].graph
+
+
+def _run(graph: Graph, inputs: list[Any], dead: Container[int] = ()) -> list[Any]:
+    def run(index: int, node: graphs.Node, values: graphs.Values) -> Any:
+        is_view = node[0] in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
+        value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], []], values)
+        # Not zero times a slope, which may be infinite.
+        return _zeros(value.shape, value) if index in dead and isinstance(value, torch.Tensor) else value
+
+    values = graphs.compute(graph, dict(enumerate(inputs)), run=run)
+    return [graphs.argument(output, values) for output in graph.outputs]
 
 
 class _Roles(NamedTuple):
@@ -41,7 +65,7 @@ class Loop:
 
     def __init__(
         self,
-        symbols: symbolic_api.Symbols,
+        symbols: symbolic.Symbols,
         refuse: Callable[..., NoReturn],
         step: Callable[..., Tensors],
         carry: Tensors,
@@ -58,77 +82,39 @@ class Loop:
         computation, _, used, _ = capture(step, inputs, self.symbols, prune=False)
         if computation.mutated:
             refuse("updates a tensor in place in the step of a scan", PURE_STEP)
-        self.graph, self.differentiable, self.count = (
-            computation.graph,
-            computation.differentiable,
-            computation.output_count,
-        )
+        self.differentiable, self.count = computation.differentiable, computation.output_count
         self.known = self._values_of(used)
-        self.first_input, self.first_gradient = len(used), len(used) + len(inputs)
-        self.nodes = dict(enumerate(self.graph.nodes, len(used) + len(self.graph.inputs)))
-        self.saved = self._choose_saved() if self.differentiable else []
+        self.forward_graph = self.backward_graph = computation.graph
+        if self.differentiable:
+            self.forward_graph, self.backward_graph = _halves(computation, self.own_count)
+        # The backward's saved inputs. It has the xs and the shared tensors anyway, and the rest are stacked for it.
+        self.saved = [output[1] - len(used) for output in self.forward_graph.outputs[self.count :]]
+        self.stacked = [i for i, place in enumerate(self.saved) if not self.carry_count <= place < len(inputs)]
         self.forward = self._loop(self._forward_body, inputs)
 
     def _values_of(self, symbols: list[Any]) -> list[Any]:
         return [self.symbols.values[list(self.symbols.hints).index(symbol)] for symbol in symbols]
 
     def _loop(self, body: Callable[..., Tensors], inputs: Tensors) -> Callable[..., Tensors]:
-        with torch.no_grad(), fakes_api.no_autocast():
+        with torch.no_grad(), fakes.no_autocast():
             computation, _, used, _ = capture(body, list(map(like, inputs)), self.symbols, prune=False)
         key = digest(computation.graph.identity(), str(torch.get_default_dtype()))
         STEP_GRAPHS[key] = self.steps[key] = computation.graph
         return functools.partial(torch.ops.aotmod.loop.default, key, self._values_of(used))
 
-    def _choose_saved(self) -> list[int]:
-        """Backward computes views and pointwise operators again. It is given the rest, and the carry."""
-
-        def is_cheap(node: list[Any]) -> bool:
-            target = graphs.resolve(node[0])
-            if target is operator.getitem:
-                return is_cheap(self.nodes[graphs.operands(node)[0]])
-            pointwise = torch.Tag.pointwise in getattr(target, "tags", [torch.Tag.pointwise])
-            is_light = pointwise or fx.is_view(target) or node[0].startswith("aten.sym_")
-            return is_light and not is_random(target)
-
-        needed, saved = set(graphs.references(["list", *self.graph.outputs[self.count :], *self._checks(True)])), []
-        for index, node in reversed(self.nodes.items()):
-            if index in needed and ("backward" in node[3] or is_cheap(node)):
-                needed.update(graphs.operands(node))
-            elif index in needed:
-                saved.append(index)
-        return saved + sorted(needed.intersection(range(self.first_input, self.first_input + self.carry_count)))
-
     def _stemming_from(self, outputs: Iterable[int]) -> set[int]:
-        """The values that depend on the gradients of some of the step's outputs."""
-        return graphs.stemming_from(self.graph, (self.first_gradient + self.differentiable.index(i) for i in outputs))
-
-    def _checks(self, backward: bool) -> list[Any]:
-        """The operators of one phase that must run although nothing uses them."""
-        nodes = ((index, node) for index, node in self.nodes.items() if ("backward" in node[3]) == backward)
-        return [["ref", index] for index, node in nodes if fx.has_no_result(graphs.resolve(node[0]))]
-
-    def _compute(
-        self, given: dict[int, Any], wanted: Sequence[Any], backward: bool, dead: Container[int] = ()
-    ) -> list[Any]:
-        def run(index: int, node: graphs.Node, values: graphs.Values) -> Any:
-            is_view = node[0] in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
-            value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], []], values)
-            if index in dead and isinstance(value, torch.Tensor):  # not zero times a slope, which may be infinite
-                return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-            return value
-
-        needed = graphs.references(["list", *wanted, *self._checks(backward)])
-        values = graphs.compute(self.graph, {**dict(enumerate(self.known)), **given}, needed, run)
-        return [graphs.argument(output, values) for output in wanted]
+        """The values of the backward that depend on the gradients of some of the step's outputs."""
+        first = len(self.known) + len(self.saved)
+        return graphs.stemming_from(self.backward_graph, (first + self.differentiable.index(i) for i in outputs))
 
     def _forward_body(self, *inputs: torch.Tensor) -> Tensors:
-        wanted = [*self.graph.outputs[: self.count], *(["ref", index] for index in self.saved)]
-        return list(map(fresh, self._compute(dict(enumerate(inputs, self.first_input)), wanted, backward=False)))
+        results = _run(self.forward_graph, [*self.known, *inputs])
+        return list(map(fresh, [*results[: self.count], *(results[self.count + i] for i in self.stacked)]))
 
     def _roles(self, used: set[int]) -> _Roles:
         """``used`` are the outputs that have gradients. A carry gets one too if they depend on it."""
         while True:
-            reached, results = self._stemming_from(used), self.graph.outputs[self.count :]
+            reached, results = self._stemming_from(used), self.backward_graph.outputs
             inputs = [i for i, result in enumerate(results) if reached.intersection(graphs.references(result))]
             more = {i for i in inputs if i < self.carry_count and i in self.differentiable} - used
             if not more:
@@ -141,19 +127,18 @@ class Loop:
 
     def _backward_body(self, roles: _Roles, outputs: Tensors, *args: torch.Tensor) -> Tensors:
         """It carries the carry's gradient, and the running sums for the shared tensors."""
-        rest, first = iter(args), self.first_input
+        rest = iter(args)
         incoming, sums = dict(zip(roles.carries, rest)), dict(zip(roles.shared, rest))
         incoming |= zip(roles.ys, rest)
-        given = dict(zip(range(first + self.carry_count, first + self.own_count), rest))
-        given |= zip(self.saved, rest)
-        given |= zip(range(first + self.own_count, self.first_gradient), rest)
-        for index, i in enumerate(self.differentiable, self.first_gradient):
+        inputs = dict(zip(range(self.carry_count, self.own_count), rest))
+        stacked = dict(zip(self.stacked, rest))
+        inputs |= enumerate(rest, self.own_count)
+        given = [stacked[i] if i in stacked else inputs[place] for i, place in enumerate(self.saved)]
+        for i in self.differentiable:
             shape = outputs[i].shape[i >= self.carry_count :]
-            given[index] = (
-                incoming[i] if i in incoming else torch.zeros(shape, dtype=outputs[i].dtype, device=outputs[i].device)
-            )
+            given.append(incoming[i] if i in incoming else _zeros(shape, outputs[i]))
         dead = self._stemming_from(self.differentiable) - self._stemming_from(incoming.keys() & self.differentiable)
-        found = self._compute(given, self.graph.outputs[self.count :], True, dead)
+        found = _run(self.backward_graph, [*self.known, *given], dead)
         carried = [torch.zeros_like(incoming[i]) if found[i] is None else fresh(found[i]) for i in roles.carries]
         return carried + [(sums[i] + found[i]).contiguous() for i in roles.shared] + [fresh(found[i]) for i in roles.xs]
 
