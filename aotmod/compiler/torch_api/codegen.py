@@ -17,8 +17,6 @@ from torch._guards import TracingContext
 from torch.utils._sympy import functions
 from torch.utils._triton import has_triton
 
-from .fx import leaving_cuda_alone
-
 GRAIN = 32768  # kGrain in runtime/native/driver.h
 
 # Of sympy's functions on sizes, those that C++ computes as Python does, unless they overflow or divide by zero.
@@ -109,7 +107,6 @@ def _asking_no_gpu() -> Iterator[None]:
         mock.patch("torch._dynamo.repro.after_aot.save_graph_repro"),
         mock.patch("torch._inductor.codecache.CacheBase.get_system", lambda: {"hash": "cpu"}),
         mock.patch("torch._dynamo.device_interface.CudaInterface.is_available", staticmethod(lambda: False)),
-        leaving_cuda_alone(),
     ):
         try:
             yield

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -18,7 +16,7 @@ from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import resizing
 from .symbolic import Symbols
@@ -75,7 +73,6 @@ def export_joint(function: Callable[..., Any], inputs: Sequence[Any], symbols: S
 
     settings = {"backward_pass_autocast": "off", "guess_tangent_strides_as_outputs": False}
     with symbols.compiling(), torch._functorch.config.patch(settings), contextlib.ExitStack() as stack:
-        stack.enter_context(leaving_cuda_alone())
         stack.enter_context(resizing.kept_whole())
         joint = aot_export_joint_with_descriptors(stack, Root(), tuple(inputs), keep_inference_input_mutations=True)
     facts = joint._aot_state.fw_metadata
@@ -135,24 +132,6 @@ def updated_arguments(op: Any) -> list[str]:
 def dense_kernel(op: Any) -> Callable[..., Any]:
     """What a higher-order operator does on real tensors."""
     return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
-
-
-@contextlib.contextmanager
-def leaving_cuda_alone() -> Iterator[None]:
-    """torch's compilers save and restore the GPU's random state, and so would start CUDA for a graph on the CPU."""
-    thread, get, put = threading.get_ident(), torch.cuda.get_rng_state, torch.cuda.set_rng_state
-
-    def get_state(*args: Any, **kwargs: Any) -> Any:
-        idle = threading.get_ident() == thread and not torch.cuda.is_initialized()
-        with _disable_current_modes():
-            return torch.empty(0, device="cpu") if idle else get(*args, **kwargs)
-
-    def set_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if state.numel():
-            put(state, *args, **kwargs)
-
-    with mock.patch.multiple(torch.cuda, get_rng_state=get_state, set_rng_state=set_state):
-        yield
 
 
 def operator_name(target: Any) -> str:

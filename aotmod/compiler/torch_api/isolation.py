@@ -1,8 +1,9 @@
 """Keeps torch's tracers from changing the whole process while they work for aotmod.
 
-To record a graph, FX replaces ``nn.Module.__call__`` and ``__getattr__``, and raises a global flag. AOTAutograd
-rewinds the random generator when it ends, and with it what other threads have drawn. aotmod's graphs call no modules
-and draw nothing, so it needs none of this. For any other caller, the three overrides here only pass through.
+To record a graph, FX replaces ``nn.Module.__call__`` and ``__getattr__``, and raises a global flag. AOTAutograd and
+Inductor rewind the random generators, and with them what other threads have drawn, and start CUDA to do so.
+aotmod's graphs call no modules and draw nothing while they are recorded, so it needs none of this. For any other
+caller, the overrides here only pass through.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from torch._dynamo import utils
+from torch._dynamo.utils import preserve_rng_state
 from torch._functorch import aot_autograd
 from torch._subclasses import fake_tensor
 from torch.fx import _symbolic_trace
@@ -52,8 +55,10 @@ def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
         return copy(tracer, *args, **kwargs)
 
 
-_preserve_rng_state = aot_autograd.preserve_rng_state
+def _preserve_rng_state(*args: Any, **kwargs: Any) -> Any:
+    return contextlib.nullcontext() if _ours.get() else preserve_rng_state(*args, **kwargs)
+
 
 PythonKeyTracer.trace = _trace  # type: ignore[assignment]
-aot_autograd.preserve_rng_state = lambda: contextlib.nullcontext() if _ours.get() else _preserve_rng_state()  # type: ignore[assignment, return-value]
+aot_autograd.preserve_rng_state = utils.preserve_rng_state = _preserve_rng_state
 logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _ours.get())  # eager will raise the user's error
