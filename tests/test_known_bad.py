@@ -101,6 +101,16 @@ def test_a_size_is_rounded_as_in_python():
     assert counts()[1]
 
 
+def test_true_division_and_truncation_keep_a_size_symbolic():
+    def run(x):
+        return x[: int(len(x) * 0.7)] * (1 / len(x)) + math.ceil(len(x) / 2)
+
+    compiled = compile(run, dynamic=True)
+    for length in (12, 17, 30):
+        close(compiled(x := torch.randn(length)), run(x))
+    assert counts() == (1, 1)
+
+
 def test_ints_keep_pythons_arithmetic():
     def run(x, n):
         return x * ((n * 6364136223846793005 + 1) % 1000), x * (100 // n), x * (1 / n), x * (12 % n), x + (n * 9 % 7)
@@ -108,6 +118,6 @@ def test_ints_keep_pythons_arithmetic():
     compiled, x = compile(run, backend="inductor"), torch.ones(3)
     for n in (2, 3, 4, -7, 2**61 + 1):
         close(compiled(x, n), run(x, n))
+    assert is_fused(compiled) and counts()[0] == 2
     with pytest.raises(ZeroDivisionError):
         compiled(x, 0)
-    assert is_fused(compiled) and counts()[0] == 3  # the divisor is guarded, and the third trace meets the error

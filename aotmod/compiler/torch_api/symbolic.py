@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,8 +26,11 @@ from .isolation import isolated
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-class _Arithmetic(PythonReferenceAnalysis):
-    int_truediv = staticmethod(operator.truediv)  # torch's own gives a sympy object
+class _PythonArithmetic(PythonReferenceAnalysis):
+    """torch's own leaves these two to sympy."""
+
+    int_truediv = staticmethod(operator.truediv)
+    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
 
 
 class Symbols:
@@ -57,7 +61,7 @@ class Symbols:
 
     def recompute(self, number: Any) -> Any:
         """The same number, computed from the symbols, so that a graph which is being recorded learns how."""
-        return sympy_interp(_Arithmetic, dict(zip(self.hints, self.values)), expression(number))
+        return sympy_interp(_PythonArithmetic, dict(zip(self.hints, self.values)), expression(number))
 
     def guard_count(self) -> int:
         return len(self._env.guards)

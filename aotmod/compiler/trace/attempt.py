@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Attempt:
 
     def run(self) -> tuple[Plan, Computation]:
         r = self.r
-        with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
+        # The fakes keep these hooks where no garbage collector looks, so they must not lead to the user's objects.
+        with torch.autograd.graph.saved_tensors_hooks(functools.partial(_note_saved, self._saved), lambda t: t):
             with settings.kept(r):
                 result = run(r.m)
             self.ran = True
@@ -60,10 +62,6 @@ class Attempt:
         plan = guards.guarded_plan(self.r)
         plan.copied, plan.mutated, plan.overlapping = self.copied, self.mutated, self.overlapping
         return plan
-
-    def _note_saved(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._saved.add(runtime_api.storage_id(tensor))
-        return tensor
 
     def _find_updates(self) -> None:
         r = self.r
@@ -155,6 +153,11 @@ class Attempt:
         if recipe[0] == "expr":
             return ["expr", symbolic.to_python(self.r.symbols.simplest(recipe[1]), self.r.shapes.names())]
         return [self._finish(part, tensors) for part in recipe]
+
+
+def _note_saved(storages: set[int], tensor: torch.Tensor) -> torch.Tensor:
+    storages.add(runtime_api.storage_id(tensor))
+    return tensor
 
 
 def _example(results: Results) -> list[Any] | None:
