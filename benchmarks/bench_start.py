@@ -1,5 +1,6 @@
 """From a built model to its first result, in a new process: cold with every cache empty, then warm."""
 
+import logging.handlers
 import os
 import statistics
 import subprocess
@@ -24,6 +25,9 @@ def first_result(model_name, compiler):
     else:
         model, prompt = bench_decoding.load()
         call = lambda model: bench_decoding.generate(model, prompt, 4)
+    logged = logging.handlers.BufferingHandler(10_000)
+    logging.getLogger("aotmod").addHandler(logged)
+    logging.getLogger("aotmod").setLevel(logging.INFO)
     wanted, start = call(model), time.perf_counter()
     got = call(
         aotmod.compile_layers(model, strict=True)
@@ -32,12 +36,12 @@ def first_result(model_name, compiler):
     )
     seconds = time.perf_counter() - start
     torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
-    return seconds
+    return seconds, sum(record.args[0] for record in logged.buffer if record.msg.startswith("checking took"))
 
 
 def starts(model, compilers):
-    """Seconds for the cold start, and the median of three warm ones, by compiler."""
-    times = {compiler: [] for compiler in compilers}
+    """Seconds for the cold start, and the median of three warm ones, by compiler. Then those in aotmod's checks."""
+    times, checking = {compiler: [] for compiler in compilers}, []
     with tempfile.TemporaryDirectory() as folder:
         for attempt in range(4):
             for compiler in compilers:
@@ -50,20 +54,29 @@ def starts(model, compilers):
                     [sys.executable, __file__, model, compiler], env=env, capture_output=True, text=True
                 )
                 assert process.returncode == 0, process.stderr
-                times[compiler].append(float(process.stdout.split()[-1]))
-    return {name: found[0] for name, found in times.items()}, {
-        name: statistics.median(found[1:]) for name, found in times.items()
-    }
+                seconds, checks = map(float, process.stdout.split()[-2:])
+                times[compiler].append(seconds)
+                checking += [checks] * (compiler == "aotmod")
+    cold = {name: found[0] for name, found in times.items()}
+    return cold, {name: statistics.median(found[1:]) for name, found in times.items()}, checking
+
+
+def checking_cost(title, cold, checking):
+    result = Result(f"{title}, checking builds", "s", {"aotmod": checking[0]})
+    result.at_most("share added to a cold start", checking[0] / (cold["aotmod"] - checking[0]), 0.15)
+    return result.at_most("s in warm starts", sum(checking[1:]), 0)
 
 
 def run():
-    cold, warm = starts("blocks", ["aotmod", "torch.compile"])
+    cold, warm, checking = starts("blocks", ["aotmod", "torch.compile"])
     yield Result("24 small Blocks, cold start", "s", cold).faster("torch.compile", 1)
     yield Result("24 small Blocks, warm start", "s", warm).faster("torch.compile", 30)
-    cold, warm = starts("SmolLM2", ["aotmod"])
+    yield checking_cost("24 small Blocks", cold, checking)
+    cold, warm, checking = starts("SmolLM2", ["aotmod"])
     yield Result("SmolLM2-135M, 4 tokens, cold start", "s", cold)
     yield Result("SmolLM2-135M, 4 tokens, warm start", "s", warm)
+    yield checking_cost("SmolLM2-135M", cold, checking)
 
 
 if __name__ == "__main__":
-    print(first_result(*sys.argv[1:]))
+    print(*first_result(*sys.argv[1:]))

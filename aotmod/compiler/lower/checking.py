@@ -50,8 +50,10 @@ def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
     for device in computation.accelerators():
         torch.get_device_module(device).synchronize(device)
     # A thread of its own has none of the caller's modes and hooks, and any threads that it starts end with it.
+    start = time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
         obstacle = pool.submit(lambda: next(filter(None, [subject.check() for subject in subjects]), "")).result()
+    log.info("checking took %.2f s", time.perf_counter() - start)
     return Verdict("unchecked", obstacle) if obstacle else Verdict("agrees")
 
 

@@ -18,6 +18,7 @@ from ..graph.partition import view_root
 from ..torch_api.symbolic import expression
 
 aten = torch.ops.aten
+Places = dict[Node, tuple[Node, Any]]  # if writes were in place: whose memory each value is in, and a fake there
 
 # Each writes its second argument to this view of its first.
 _VIEW_WRITES = {
@@ -32,18 +33,13 @@ _NEVER_FUSED = sealing.CALL, aten.mm.default, aten.addmm.default, aten.bmm.defau
 
 
 def protect(module: GraphModule) -> None:
-    places: dict[Node, tuple[Node, Any]] = {}  # if writes were in place: whose memory a value is in, and a fake there
+    places: Places = {}
     updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
     updated = {update.args[0] for update in updates}
     for node in list(module.graph.nodes):
         base: Any = node.args[0] if node.args else None
         if node.target not in _VIEW_WRITES and node.target not in _INDEXED_WRITES:
-            is_view = node.op == "call_function" and view_root(node) is not node
-            places[node] = (
-                (places[base][0], _view(node.target, places[base][1], node, 1))
-                if is_view
-                else (node, node.meta.get("val"))
-            )
+            places[node] = _place(node, places)
             continue
         owner, fake = places[node] = places[base]
         region = _view(_VIEW_WRITES[node.target], fake, node, 2) if node.target in _VIEW_WRITES else None
@@ -56,6 +52,14 @@ def protect(module: GraphModule) -> None:
                 places[copy] = copy, copy.meta["val"]
                 node.args = (base, *torch.fx.map_arg(node.args[1:], lambda arg: copy if arg is operand else arg))  # noqa: B023
     module.recompile()
+
+
+def _place(node: Node, places: Places) -> tuple[Node, Any]:
+    if view_root(node) is node:
+        return node, node.meta.get("val")
+    base = node.all_input_nodes[0]
+    owner, fake = places[base]
+    return owner, node.meta["val"] if fake is base.meta["val"] else _view(node.target, fake, node, 1)
 
 
 def _view(op: Any, fake: Any, node: Node, skipped: int) -> Any:
@@ -71,7 +75,7 @@ def _layout(fake: Any) -> Any:
     return list(map(expression, numbers)) or object()
 
 
-def _reads_elsewhere(value: Node, owner: Node, region: Any, places: dict[Node, tuple[Node, Any]]) -> bool:
+def _reads_elsewhere(value: Node, owner: Node, region: Any, places: Places) -> bool:
     """Whether an element of the value depends on the owner's memory at another place than its own in the region."""
     pending, seen = [(value, True)], set()
     while pending:
