@@ -39,13 +39,15 @@ class Graph:
     """A portable FX graph. Values are numbered: symbols first, then ``inputs``, then ``nodes``.
 
     A node is ``[operator, args, kwargs, tags]``. An argument is ``["ref", n]``, ``["list", ...]``,
-    ``["op", name]`` or a constant. ``hints`` holds a typical value for each symbol.
+    ``["op", name]`` or a constant. ``hints`` holds a typical value for each symbol, and ``assumed`` what the trace
+    took to hold of them, if that is known.
     """
 
     hints: list[int]
     inputs: list[TensorSpec]
     nodes: list[list[Any]]
     outputs: list[Any]
+    assumed: list[str] | None = None
 
     def identity(self) -> Any:
         return [len(self.hints), [asdict(spec) for spec in self.inputs], self.nodes, self.outputs]

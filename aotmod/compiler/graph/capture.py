@@ -70,6 +70,7 @@ def capture(
     graph, numbers = portable.to_portable(
         module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
     )
+    graph.assumed = symbols.conditions({symbol: f"s{index}" for index, symbol in enumerate(used_symbols)})
 
     for index, output in enumerate(results[:output_count] if prune else ()):
         _keep_layout(graph, index, output.meta["val"])

@@ -66,7 +66,9 @@ class Trials:
     """``given`` holds a call's symbols and tensors, as far as there are any: it has no gradients."""
 
     def __init__(self, graph: Graph, given: Sequence[Any], guards: list[str]) -> None:
-        self._graph, self._guards, self._generator = graph, guards, torch.Generator().manual_seed(0)
+        self._graph, self._generator = graph, torch.Generator().manual_seed(0)
+        # Some of ATen's kernels crash on sizes that the trace had ruled out.
+        self._guards = ["False"] if graph.assumed is None else [*graph.assumed, *guards]
         self._real = [tensor.detach() for tensor in given[len(graph.hints) :]]
 
     def own(self) -> Trial:

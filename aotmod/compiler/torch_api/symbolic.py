@@ -73,17 +73,18 @@ class Symbols:
         return self._env.replace(expr)
 
     def conditions(self, names: dict[Any, str]) -> list[str]:
-        """All that was assumed of the named symbols. Every unnamed symbol has been found equal to something."""
+        """All that was assumed of the named symbols alone."""
         found, ranges = [], self._env.var_to_range
         for symbol, name in names.items():
             if self.simplest(symbol) != symbol:
-                found.append(f"{name} == {to_python(self.simplest(symbol), names)}")
+                if self.simplest(symbol).free_symbols <= names.keys():
+                    found.append(f"{name} == {to_python(self.simplest(symbol), names)}")
                 continue
             bounds = (">=", ranges[symbol].lower), ("<=", ranges[symbol].upper)
             found += [f"{name} {relation} {bound}" for relation, bound in bounds if bound.is_Integer]
         for guard in self._env.guards:
             expr = self.simplest(guard.expr)
-            if not self.follows_from_bounds(expr):
+            if expr.free_symbols <= names.keys() and not self.follows_from_bounds(expr):
                 found.append(str(to_python(expr, names)))
         return list(dict.fromkeys(found))
 

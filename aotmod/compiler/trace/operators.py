@@ -132,6 +132,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         r.refuse("passes a storage offset to as_strided", "Slice the tensor first.")
     if name in _ATTENTION:
         settings.guard_attention(r, next(tensors_in((args, kwargs))))
+    if name == _ATTENTION[0] and len(args) > 2 and all(torch.is_tensor(arg) and arg.dim() > 1 for arg in args[1:3]):
+        bool(args[1].shape[-2] == args[2].shape[-2])  # a guard, which the fake kernel omits
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
     function = rewrites.traceable(function, name)

@@ -127,7 +127,18 @@ inline void attend(const Head& head, int64_t first, Scores& memory, const View& 
   }
 }
 
+inline void check_sizes(const Attention& p) {
+  const int64_t *q = p.query.size, *k = p.key.size, *v = p.value.size;
+  bool fit = q[0] == k[0] && k[0] == v[0] && k[1] == v[1] && k[1] > 0 && q[1] % k[1] == 0 && k[2] == v[2];
+  const int64_t scores[] = {q[0], q[1], q[2], k[2]};
+  for (int dim = 0; p.mask && dim < p.mask->rank; dim++) {
+    fit = fit && (p.mask->size[dim] == 1 || p.mask->size[dim] == scores[4 - p.mask->rank + dim]);
+  }
+  if (!fit || q[3] != k[3] || k[3] != v[3]) refuse("the sizes of attention's operands do not match");
+}
+
 inline void attention(const Attention& p, const View& out, const View* logsumexp) {
+  check_sizes(p);
   int64_t heads = p.query.size[1];
   for_each(p.query.size[0] * heads, attention_work(p) > (1 << 14), [&](int64_t index) {
     Head head{p, index / heads, index % heads};
@@ -148,6 +159,7 @@ inline float dot(const Matrix& a, const Matrix& b, int64_t i) {
 
 inline void attention_backward(const Attention& p, const View& out, const View& logsumexp, const View& grad_out,
                                const View* grad_query, const View* grad_key, const View* grad_value) {
+  check_sizes(p);
   for (const View* sum : {grad_key, grad_value}) {
     if (sum && bytes(*sum)) std::memset(sum->data, 0, bytes(*sum));
   }
