@@ -1,6 +1,6 @@
 """A module compiler for PyTorch: one fast compiled function for every identical layer."""
 
-from .api import compile, compile_layers, load, reset, save, stats, trace
+from .api import compile, compile_layers, load, reset, save, stats, trace, uncompile
 from .plan.errors import ArtifactError, CompileError, EagerFallbackWarning
 from .scan import scan
 from .tools.benchmark import benchmark
@@ -21,5 +21,6 @@ __all__ = [
     "scan",
     "stats",
     "trace",
+    "uncompile",
     "verify",
 ]

@@ -22,7 +22,7 @@ from .dispatch.variants import Callee
 from .options import Options
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
-from .plan.paths import Call, label
+from .plan.paths import Call
 from .runtime.call.describe import why_unsaveable
 from .runtime.run import graphs
 from .store import archive, fingerprint
@@ -78,6 +78,15 @@ def compile_layers(model: Model, *, select: Any = None, **options: Any) -> Model
         twin.convert(layer, settings)
     if example:
         _build_ahead(nn.Sequential(*layers) if example[0] and not example[1] else nn.ModuleList(layers), *example)
+    return model
+
+
+def uncompile(model: Model) -> Model:
+    """Undo ``compile_layers`` in place."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {model!r:.80}")
+    for module in model.modules():
+        twin.restore(module)
     return model
 
 
@@ -140,27 +149,32 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
         raise TypeError(f"module must be an nn.Module or a function, not {module!r:.80}")
     call, tracer = call_for(module, args, kwargs), process.compiler("trace.tracer")
     with process.lock:
-        traced = tracer.trace(call, tracer.History(dynamic=False), promote=False)
+        traced = tracer.trace(call, tracer.History(dynamic=False), promote=False, flat=True)
         process.counts["traces"] += 1
         if traced.error is not None:
             tracer.raise_eagers_error(call, traced.error)
         if traced.plan.fallback:
             raise CompileError(traced.plan.fallback.message(getattr(module, "__name__", type(module).__name__)))
-        paths = [label(traced.plan.reads, read) for read in traced.plan.inputs]
-        return process.compiler("graph.listing").lifted_graph(traced.computation, paths, traced.inputs)
+        computation, paths = traced.computations[traced.plan.build], traced.plan.input_paths()
+        return process.compiler("graph.listing").lifted_graph(computation, paths, traced.inputs)
 
 
 def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Callee]]:
     """Each compiled layer or function in ``compiled``: its name, its site, and what the site knows of it."""
     if isinstance(compiled, nn.Module):
+        parents: dict[int, Site] = {}  # by the id of a module: the site of the nearest compiled one above it
         for name, module in compiled.named_modules():
             forward = twin.original_class(module).forward
             if site := twin.site_of(module) or twin.site_of(forward):
                 callee = site.callees.get(id(module)) or site.callees.get(id(twin.own_forward(module)))
                 yield name or type(module).__name__, site, callee or Callee()
+            elif site := parents.get(id(module)):  # where that ran eagerly, this may have been compiled
+                if callee := (own := site.child_site(type(module))).callees.get(id(module)):
+                    yield name, own, callee
+            parents |= {id(child): site for child in module.children() if site}
     elif site := twin.site_of(compiled):
-        own = site.callees.get(id(twin.uncompiled(compiled)))
-        for callee in [own] if own else list(site.callees.values()) or [Callee()]:
+        known = site.callees.get(id(twin.uncompiled(compiled)))
+        for callee in [known] if known else list(site.callees.values()) or [Callee()]:
             yield site.title, site, callee
 
 
@@ -172,9 +186,7 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
         variants: dict[int, tuple[str, Any]] = {}
         for name, site, callee in parts:  # a layer also has the buckets that were built through its other twins
             call = call_for(layers.get(name, compiled), (), {})
-            found = (
-                v for v in site.variants if v.executable and (v in callee.variants or v.serves(call.fn, call.owner))
-            )
+            found = (v for v in site.variants if v.chain and (v in callee.variants or v.serves(call.fn, call.owner)))
             variants |= {id(variant): (site.name, variant) for variant in found}
     if not variants:
         state = (
@@ -188,8 +200,7 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
         if reason := why_unsaveable(variant.plan):
             raise ArtifactError(f"cannot save {variant.name}: {reason}")
         contents.plans.append((name, variant.plan))
-        if variant.executable and all(build is not variant.executable.build for build in contents.builds):
-            contents.builds.append(variant.executable.build)
+        contents.builds += [new for new in variant.chain.builds if all(new is not old for old in contents.builds)]
     try:
         archive.write(Path(path), contents)
     except OSError as error:

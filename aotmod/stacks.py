@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from .repeats import STACKS, Kinds, has_weights, is_callable_layer
 from .twin import original_class
 
 
@@ -15,10 +16,6 @@ def _kind(module: nn.Module) -> Any:
     """Layers are of one kind if they are of one class. For a Sequential, its children's kinds count too."""
     cls = original_class(module)
     return (cls, *map(_kind, module)) if isinstance(module, nn.Sequential) else cls
-
-
-def is_callable_layer(module: nn.Module) -> bool:
-    return original_class(module).forward is not nn.Module.forward
 
 
 def is_stack(module: nn.Module) -> bool:
@@ -30,16 +27,17 @@ def is_stack(module: nn.Module) -> bool:
     return len(module) > 1 and len({_kind(layer) for layer in module}) == 1
 
 
-def _repeated(container: nn.Module) -> list[nn.Module]:
-    if not isinstance(container, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+def _repeated(container: nn.Module, kinds: Kinds) -> list[nn.Module]:
+    if not isinstance(container, STACKS):
         return []
     layers = [child for child in container._modules.values() if child is not None and is_callable_layer(child)]
-    if len(set(map(_kind, layers))) == 1:
-        return layers if layers[1:] else []
-    # Among other things, an activation gains nothing by being compiled alone, and an MLP's Linears are no stack.
-    kinds = {layer: (_kind(layer), _own_shapes(layer)) for layer in layers if any(True for _ in layer.parameters())}
-    counts = collections.Counter(kinds.values())
-    return [layer for layer, kind in kinds.items() if counts[kind] > 1]
+    if len(set(map(_kind, layers))) > 1:
+        # Among other things, an activation gains nothing by being compiled alone, and an MLP's Linears are no stack.
+        classes = {layer: (_kind(layer), _own_shapes(layer)) for layer in layers if has_weights(layer)}
+        counts = collections.Counter(classes.values())
+        layers = [layer for layer, kind in classes.items() if counts[kind] > 1]
+    are_unlike = len(set(map(kinds.of, layers))) == len(layers)
+    return [] if not layers[1:] or (are_unlike and any(map(kinds.is_stage, layers))) else layers
 
 
 def _own_shapes(layer: nn.Module) -> tuple[Any, ...]:
@@ -48,10 +46,10 @@ def _own_shapes(layer: nn.Module) -> tuple[Any, ...]:
 
 def find_layers(model: nn.Module, select: Any) -> list[nn.Module]:
     """The outermost modules that ``select`` picks, or with no ``select``, that are repeated in a container."""
-    picks = None if select is None else _predicate(select)
+    picks, kinds = None if select is None else _predicate(select), Kinds()
 
     def walk(module: nn.Module) -> Iterator[nn.Module]:
-        repeated = [] if picks else _repeated(module)
+        repeated = [] if picks else _repeated(module, kinds)
         for child in module.children():
             if picks(child) if picks else any(child is layer for layer in repeated):
                 yield child

@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .dispatch.site import Site, site_for
+from .dispatch import children
+from .dispatch.site import Site, name_of, site_for
 from .options import Options
 from .plan.paths import cell, lookup, raw_state, slot_names
 from .runtime import torch_api
@@ -35,14 +36,9 @@ def original_class(module: nn.Module) -> Any:
     return vars(type(module)).get("__aotmod_base__", type(module))
 
 
-def _name(target: Any, suffix: str = "") -> str:
-    named = target if hasattr(target, "__qualname__") else type(target)
-    return f"{named.__module__}:{named.__qualname__}{suffix}"
-
-
 def compile_function(function: Callable[..., Any], options: Options, site: Site | None = None) -> Any:
     """If the first argument is a module, as for a decorated ``forward``, each module holds its own references."""
-    call = (site := site or site_for(_name(function), options)).call
+    call = (site := site or site_for(name_of(function), options)).call
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -97,6 +93,34 @@ class _Forward:
             raise AttributeError("forward")
 
 
+class _Method:
+    """Any other public method of a twin runs eagerly, with the children that it calls compiled."""
+
+    def __init__(self, base: type, name: str, site: Site) -> None:
+        self.base, self.name, self.site = base, name, site
+        self._wrapper: Any = None
+
+    def __get__(self, twin: Any, cls: Any = None) -> Any:
+        function = lookup(self.base, self.name)
+        if twin is None or type(function) is not types.FunctionType or is_dynamo_compiling():
+            return function.__get__(twin, self.base) if hasattr(function, "__get__") else function
+        if self._wrapper is None or self._wrapper.__wrapped__ is not function:
+
+            @functools.wraps(function)
+            def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                call = functools.partial(function, module, *args, **kwargs)
+                return children.run_inside(module, self.site.child_site, False, call)
+
+            self._wrapper = method
+        return types.MethodType(self._wrapper, twin)
+
+
+def _own_methods(cls: type) -> list[str]:
+    names = (name for base in cls.__mro__ for name in vars(base) if name[0] != "_" and not hasattr(nn.Module, name))
+    functions = ((name, lookup(cls, name)) for name in names)
+    return [name for name, f in functions if type(f) is types.FunctionType and f.__module__ != nn.ModuleList.__module__]
+
+
 def own_forward(module: nn.Module) -> Any:
     """A ``forward`` that is called without the module: one set on the instance, a static method or the like."""
     if "forward" in module.__dict__:
@@ -143,7 +167,7 @@ def _twin_class(base: Any, options: Options) -> type:
     cls: Any = _classes.get(key)
     if cls:
         return cls
-    site = site_for(_name(base, ".forward"), options)
+    site = site_for(name_of(base, ".forward"), options)
 
     def call_slowly(self: Any, args: Any, kwargs: Any) -> Any:
         original = None if is_dynamo_compiling() else _original(self)
@@ -179,6 +203,7 @@ def _twin_class(base: Any, options: Options) -> type:
 
     namespace = {
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+        **{name: _Method(base, name, site) for name in _own_methods(base)},
         **{"__aotmod_base__": base, "__aotmod_site__": site, "forward": _Forward(base, site)},
         **{
             "__reduce_ex__": __reduce_ex__,
@@ -230,9 +255,16 @@ def convert(module: Any, options: Options) -> Any:
     return module
 
 
+def restore(module: Any) -> None:
+    """Undo ``convert``."""
+    if site := site_of(module):
+        site.layers.pop(id(module), None)
+        _set_class(module, original_class(module))
+
+
 def revert(module: Any) -> None:
     """Make a module eager in place, even if its class has a decorated ``forward``."""
-    _set_class(module, original_class(module))
+    restore(module)
     if (forward := uncompiled(type(module).forward)) is not type(module).forward:
         vars(module).setdefault("forward", types.MethodType(forward, module))
 

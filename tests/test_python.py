@@ -21,6 +21,7 @@ import pytest
 
 from aotmod.compiler.python.course import Refusal
 from aotmod.compiler.python.host import Host
+from aotmod.compiler.python.reads import Reads
 from aotmod.compiler.python.rewrite import rewrite
 from aotmod.compiler.python.run import make_machine, run
 from aotmod.plan.paths import Call
@@ -205,7 +206,7 @@ def world():
 
 
 def on_machine(function, *args):
-    return run(make_machine(Call(function, None, args, {}), Host()))
+    return run(make_machine(Reads(Call(function, None, args, {})), Host()))
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: f"line{program.__code__.co_firstlineno}")

@@ -59,7 +59,8 @@ def check(scenario, backend, runs_eagerly, tolerance):
     wanted = play(scenario, lambda m: m)
     with mock.patch.object(catalog.log, "info") as logged:
         got = play(scenario, lambda m: aotmod.compile(m, backend=backend))
-    assert {call.args[2] for call in logged.mock_calls if call.args[0].startswith("the check of")} <= {"agrees", "unchecked"}
+    verdicts = {call.args[2] for call in logged.mock_calls if call.args[0].startswith("the check of")}
+    assert verdicts <= {"agrees", "unchecked"}  # the second where ATen itself raises
     assert len(got) == len(wanted)
     for a, b in zip(wanted, got):
         if isinstance(a, torch.Tensor):

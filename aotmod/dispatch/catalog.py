@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..options import Options
 from ..plan.constants import digest
-from ..plan.model import Build, Computation, Plan
+from ..plan.model import Build, Computation, Part, Plan
 from ..runtime.call.describe import why_unsaveable
+from ..runtime.run.chain import Chain
 from ..runtime.run.executable import Executable, accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
@@ -74,13 +77,36 @@ def keep_plan(name: str, options: Options, plan: Plan) -> None:
         _known_entries.add(cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)])))
 
 
-def executable_for(
-    plan: Plan, inputs: Sequence[Any], options: Options, name: str, computation: Computation | None = None
-) -> Executable | None:
-    """The build of a plan's computation for these inputs. None if neither it nor the computation is to be had."""
-    key, backend, symbols = plan.build, options.backend_name, inputs[: len(plan.build_symbols)]
+def chain_for(
+    plan: Plan, inputs: list[Any], options: Options, name: str, computations: dict[str, Computation]
+) -> Chain | None:
+    """The builds of a plan for these inputs. None if one is missing, and its computation too."""
+    parts: dict[Part, Executable] = {}
+    rehearsal = functools.cache(lambda: compiler("lower.rehearsal").Rehearsal(plan, inputs, parts))
+    made: list[Build] = []
+    for part in plan.parts():
+        operands = (lambda part=part: rehearsal().inputs(part)) if plan.links else (lambda: inputs)
+        title = name + "".join(f" ({layer})" for layer in plan.layers.get(part.key, ())[:1])
+        request = _Request(part.key, [inputs[slot] for slot in part.symbols], operands, title, made)
+        if not (executable := _executable(request, options, computations.get(part.key))):
+            return None
+        parts[part] = executable
+    counts["builds"] += bool(made)
+    return Chain(plan, parts)
+
+
+class _Request(NamedTuple):
+    key: str
+    symbols: list[int]
+    inputs: Callable[[], Sequence[Any]]
+    name: str
+    made: list[Build]
+
+
+def _executable(request: _Request, options: Options, computation: Computation | None) -> Executable | None:
+    key, backend = request.key, options.backend_name
     toolchain = fingerprint.toolchain(backend)
-    if executable := _existing(key, symbols, backend, toolchain):
+    if executable := _existing(key, request.symbols, backend, toolchain):
         return executable
     computation = computation or next((build.computation for build in _builds[key]), None)
     if toolchain.get("compiler") == "":
@@ -91,27 +117,27 @@ def executable_for(
     elif computation is None:
         return None
     elif backend != "aten" and sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS:
-        obstacle = f"{backend} needs a new build of {name} for each size, so further sizes use aten."
+        obstacle = f"{backend} needs a new build of {request.name} for each size, so further sizes use aten."
     else:
-        return _make(key, computation, inputs, options, name, toolchain)
+        return _make(request, computation, options, toolchain)
     warn_once(obstacle, RuntimeWarning)
-    return executable_for(plan, inputs, dataclasses.replace(options, backend="aten"), name, computation)
+    return _executable(request, dataclasses.replace(options, backend="aten"), computation)
 
 
-def _make(
-    key: str, computation: Computation, inputs: Sequence[Any], options: Options, name: str, toolchain: dict[str, str]
-) -> Executable:
-    backend, hints = options.backend_name, list(inputs[: len(computation.graph.hints)])
-    computation = dataclasses.replace(computation, graph=dataclasses.replace(computation.graph, hints=hints))
-    machine = fingerprint.machine(backend, computation.accelerators())
+def _make(request: _Request, computation: Computation, options: Options, toolchain: dict[str, str]) -> Executable:
+    key, name, backend = request.key, request.name, options.backend_name
+    graph = dataclasses.replace(computation.graph, hints=request.symbols)
+    machine, start = fingerprint.machine(backend, computation.accelerators()), time.perf_counter()
     with progress(f"building {name} with {backend}"):
-        build = Build(computation, backend, machine, {}, toolchain=toolchain)
+        build = Build(dataclasses.replace(computation, graph=graph), backend, machine, {}, toolchain=toolchain)
+        inputs = request.inputs() if backend == "inductor" else ()
         build = compiler("lower.backends").make_build(build, options.backend, inputs)
     if backend == "inductor":
         log.info("the check of %s: %s %s", name, build.verdict.outcome, build.verdict.detail)
-    counts["builds"] += 1
+    build.seconds = round(time.perf_counter() - start, 2)
     executable = _executables[id(build)] = Executable(build)
     _builds[key].append(build)
+    request.made.append(build)
     if build.verdict.outcome == "failed":
         message = f"aotmod runs {name} on the slower aten backend, because {build.verdict.detail}"
         warn_once(message, RuntimeWarning, build.verdict.detail)
@@ -146,7 +172,7 @@ def _existing(key: str, symbols: Sequence[int], backend: str, toolchain: dict[st
 
 
 def _load(build: Build, symbols: Sequence[int]) -> Executable | None:
-    if not accepts(build, symbols):
+    if not accepts(build.guards(), symbols):
         return None
     if id(build) not in _executables:
         try:

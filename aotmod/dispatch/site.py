@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import logging
 import os
@@ -16,12 +17,15 @@ import torch
 from ..options import Options
 from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
+from ..plan.model import Computation
 from ..plan.paths import Call
 from ..runtime import torch_api
 from ..runtime.call.checks import device_state
 from ..runtime.call.variant import MISS, Generated, Variant
-from . import catalog, fallbacks, process
+from . import catalog, children, fallbacks, process
 from .variants import Callee
+
+SIBLINGS = 8  # from each end of a stack, to compare numbers with
 
 log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
@@ -30,6 +34,11 @@ _bypassed = contextvars.ContextVar("bypassed", default=False)
 
 def site_for(name: str, options: Options) -> Site:
     return _sites.setdefault((name, *options.key()), Site(name, options))
+
+
+def name_of(target: Any, suffix: str = "") -> str:
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}{suffix}"
 
 
 def reset() -> None:
@@ -68,6 +77,7 @@ class Site:
         self.variants: list[Variant] = []
         self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
         self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._child_sites: weakref.WeakKeyDictionary[type, Site] = weakref.WeakKeyDictionary()
 
     def clear(self) -> None:
         self.calls.clear()
@@ -106,7 +116,19 @@ class Site:
             if fallback or last_try:
                 self._report(fallback or fallbacks.unsteady(call), call)
                 break
-        return call.run_eagerly()
+        return call.run_eagerly() if torch_api.transform() else self._around_children(call)
+
+    def _around_children(self, call: Call) -> Any:
+        """Run a call eagerly, but its module's children compiled."""
+        if call.owner is None or self.options.strict:
+            return call.run_eagerly()
+        return children.run_inside(call.owner, self.child_site, True, call.run_eagerly)
+
+    def child_site(self, cls: type) -> Site:
+        if (site := self._child_sites.get(cls)) is None:
+            options = dataclasses.replace(self.options, strict=False)
+            site = self._child_sites[cls] = site_for(name_of(cls, ".forward"), options)
+        return site
 
     def prepare(self, call: Call) -> Variant | None:
         """Build for a call without making it."""
@@ -158,8 +180,10 @@ class Site:
     def _adopt(self, variant: Variant, call: Call) -> None:
         callee = self.callee(call)
         if variant not in self.variants:
-            variant.changes = variant.plan.changes_since([v.plan for v in callee.variants or self.variants[-8:]])
-            log.info("%s has a new variant: %s", self.title, "; ".join(variant.changes[:3]) or "its first")
+            variant.earlier = [v.plan for v in callee.variants or self.variants[-8:]]
+            if log.isEnabledFor(logging.INFO):
+                changes = "; ".join(variant.plan.changes_since(variant.earlier)[:3])
+                log.info("%s has a new variant: %s", self.title, changes or "its first")
             self.variants.append(variant)
         if variant not in callee.variants:
             callee.variants.append(variant)
@@ -171,16 +195,14 @@ class Site:
             if plan.state["grad mode"] == torch.is_grad_enabled():
                 key = id(plan), torch.get_num_threads()
                 variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
-                if variant.probe(*call) is not MISS and self._attach(variant, call):
+                if variant.probe(*call) is not MISS and self._attach(variant, call, {}):
                     catalog.note_use(self._candidates.pop(key).plan)
                     return variant
         return None
 
-    def _attach(self, variant: Variant, call: Call, computation: Any = None) -> bool:
-        plan = variant.plan
-        inputs = variant.probe(*call)
+    def _attach(self, variant: Variant, call: Call, computations: dict[str, Computation]) -> bool:
         try:
-            executable = catalog.executable_for(plan, inputs, self.options, self.title, computation)
+            chain = catalog.chain_for(variant.plan, variant.probe(*call), self.options, self.title, computations)
         except process.UnsupportedTorch:
             raise
         except Exception as error:
@@ -189,9 +211,9 @@ class Site:
                 variant, fallbacks.backend_failed(f"could not be built by {self.options.backend_name}", error, call)
             )
             return True
-        if executable:
-            variant.attach(executable, functools.partial(self._eagerly, variant))
-        return executable is not None
+        if chain:
+            variant.attach(chain, functools.partial(self._eagerly, variant))
+        return chain is not None
 
     def _give_up(self, variant: Variant, fallback: Fallback) -> None:
         variant.fallback = fallback
@@ -199,8 +221,9 @@ class Site:
 
     def _trace(self, callee: Callee, call: Call, ahead: bool) -> tuple[Variant, Exception | None]:
         tracer, owner = process.compiler("trace.tracer"), call.owner
-        family = digest([tuple(p.shape) for p in _plain_parameters(owner)])
-        history = tracer.History(self.options.dynamic)
+        family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
+        siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
+        history = tracer.History(self.options.dynamic, siblings)
         for variant in self.variants:
             if (own := variant in callee.variants) or variant.plan.family == family:
                 history.learn(variant.plan, own)
@@ -208,7 +231,7 @@ class Site:
         process.counts["traces"] += 1
         plan = traced.plan
         plan.family = family
-        plan.state |= device_state(traced.computation) if traced.computation else {}
+        plan.state |= device_state(traced.computations.values())
         for earlier in (known.plan for known in self.variants):  # a sibling's too, so that the others share this
             if earlier.fallback and earlier.fallback == plan.fallback:
                 plan.ignore_numbers_unlike(earlier)
@@ -218,13 +241,13 @@ class Site:
         if plan.fallback or variant.probe(*call) is MISS:
             self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
         else:
-            self._attach(variant, call, traced.computation)
+            self._attach(variant, call, traced.computations)
             catalog.keep_plan(self.name, self.options, plan)
         return variant, traced.error
 
     def _after_error(self, variant: Variant, call: Call) -> Any:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
-        result = call.run_eagerly()
+        result = self._around_children(call)
         with process.lock:
             self.callee(call).traced.append(variant.plan)
             self._adopt(variant, call)
@@ -235,7 +258,7 @@ class Site:
         call = Call(*parts)
         if error is None:
             self._report(variant.fallback, call)
-            return call.run_eagerly()
+            return self._around_children(call)
         try:
             result = call.run_eagerly()
         except Exception as eagers:
@@ -244,7 +267,8 @@ class Site:
         return result
 
     def _report(self, fallback: Any, call: Call, error: Exception | None = None) -> None:
-        self._announce(fallback, error)
+        if error is not None or not children.is_excused(call.owner):
+            self._announce(fallback, error)
         process.counts["eager_calls"] += 1
         self.callee(call).fallbacks[fallback] += 1
 
@@ -258,5 +282,6 @@ class Site:
 _message = functools.lru_cache(maxsize=256)(Fallback.message)
 
 
-def _plain_parameters(owner: Any) -> list[Any]:
-    return [p for p in owner.parameters() if not torch.nn.parameter.is_lazy(p)] if owner is not None else []
+def _family(owner: Any) -> str:
+    parameters = () if owner is None else owner.parameters()
+    return digest([tuple(p.shape) for p in parameters if not torch.nn.parameter.is_lazy(p)])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .constants import decode, digest
 from .errors import Fallback
@@ -138,6 +138,7 @@ class Build:
     binaries: dict[str, bytes] = field(default_factory=dict)
     verdict: Verdict = field(default_factory=Verdict)
     toolchain: dict[str, str] = field(default_factory=dict)  # what made its kernels, but is not needed to run them
+    seconds: float = field(default=0, compare=False)  # that it took to make
 
     def guards(self) -> list[str]:
         programs = (self.programs[name] for name in ("forward", "backward") if name in self.programs)
@@ -165,14 +166,33 @@ class Build:
         binaries = {name: files[name] for name in data["binaries"]}
         build = Build(Computation.from_data(data["computation"]), data["backend"], data["machine"], programs, binaries)
         build.verdict, build.toolchain = Verdict(**data.get("verdict", {})), data.get("toolchain", {})  # from version 2
+        build.seconds = data.get("seconds", 0)
         return build
+
+
+class Link(NamedTuple):
+    """One call in a chain: of a computation, by its key, or of one of the few operations in runtime/run/chain.py.
+
+    The first slots hold the plan's build symbols, the next its inputs, and the rest each link's results in turn.
+    """
+
+    operation: str
+    slots: list[int]
+
+
+class Part(NamedTuple):
+    """A computation, and the build symbols that it takes."""
+
+    key: str
+    symbols: tuple[int, ...]
 
 
 @dataclass
 class Plan:
     """Where each input lives, what must hold, what to run, what to write back and how to rebuild the result.
 
-    A plan with a ``fallback`` holds the guards under which tracing failed.
+    It runs one computation, ``build``, or else its ``links``. A plan with a ``fallback`` holds the guards under
+    which tracing failed.
     """
 
     state: dict[str, Any]  # grad mode, autocast and the like
@@ -181,12 +201,15 @@ class Plan:
     distinct: list[list[int]]  # groups of reads that are all different objects
     symbols: dict[str, list[Any]]  # name -> [read, "size" | "stride" | "value", dimension]
     conditions: list[str]
-    seen: dict[str, int]  # the sizes and ints of the traced call, by path
+    seen: dict[str, Any]  # the sizes and numbers of the traced call, by path
     varying: list[str] = field(default_factory=list)
     family: str = ""  # layers learn about changing sizes from those with the same parameter shapes
     build: str = ""
     build_symbols: list[str] = field(default_factory=list)
-    inputs: list[int] = field(default_factory=list)
+    inputs: list[Any] = field(default_factory=list)  # reads, or Python that makes a tensor of a scalar
+    scalars: list[int | str] = field(default_factory=list)  # n0, n1, ...: each a read or an expression
+    links: list[Link] = field(default_factory=list)
+    layers: dict[str, list[str]] = field(default_factory=dict)  # by each key in the links: the children that it serves
     copied: list[int] = field(default_factory=list)  # reads that are updated in place, with a gradient
     mutated: list[int] = field(default_factory=list)
     overlapping: bool = False
@@ -205,7 +228,20 @@ class Plan:
     @staticmethod
     def from_data(data: dict[str, Any]) -> Plan:
         tensors = [TensorRead(**{**tensor, "spec": TensorSpec(**tensor["spec"])}) for tensor in data["tensors"]]
-        return Plan(**{**data, "reads": [Read(*read) for read in data["reads"]], "tensors": tensors})
+        reads, links = [Read(*read) for read in data["reads"]], [Link(*link) for link in data.get("links", ())]
+        return Plan(**{**data, "reads": reads, "tensors": tensors, "links": links})
+
+    def part_of(self, link: Link) -> Part | None:
+        if link.operation != self.build and link.operation not in self.layers:
+            return None
+        return Part(link.operation, tuple(slot for slot in link.slots if slot < len(self.build_symbols)))
+
+    def parts(self) -> list[Part]:
+        links = self.links or [Link(self.build, list(range(len(self.build_symbols))))]
+        return list(dict.fromkeys(filter(None, map(self.part_of, links))))
+
+    def input_paths(self) -> list[str]:
+        return [label(self.reads, source) if type(source) is int else self._by_path(source) for source in self.inputs]
 
     def guards(self) -> dict[str, str]:
         """What must hold, in words, by path."""
@@ -228,11 +264,17 @@ class Plan:
         return found | {"sizes": " and ".join(self._conditions_by_path()) or "any"}
 
     def _conditions_by_path(self) -> list[str]:
-        def path(symbol: re.Match[str]) -> str:
-            read, source, dim = self.symbols[symbol[0]]
+        return list(map(self._by_path, self.conditions))
+
+    def _by_path(self, expression: str) -> str:
+        def path(name: re.Match[str]) -> str:
+            if name[1] == "n":
+                scalar = self.scalars[int(name[2])]
+                return label(self.reads, scalar) if isinstance(scalar, int) else f"({self._by_path(scalar)})"
+            read, source, dim = self.symbols[name[0]]
             return label(self.reads, read) + ("" if source == "value" else f".{source}({dim})")
 
-        return [re.sub(r"\bs\d+\b", path, condition) for condition in self.conditions]
+        return re.sub(r"\b([sn])(\d+)\b", path, expression)
 
     def ignore_numbers_unlike(self, other: Plan) -> None:
         """A number that differs between two plans with one fallback is not its cause, unless by being zero."""
@@ -246,6 +288,8 @@ class Plan:
 
     def changes_since(self, earlier: list[Plan]) -> list[str]:
         """What tells this plan from the nearest of the earlier ones, as ``path: old -> new``."""
+        if not earlier:
+            return []
         new, ours = self.guards(), self._conditions_by_path()
         del new["sizes"]
 

@@ -37,6 +37,15 @@ def as_tuple(items: Iterable[Any]) -> str:
     return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
+def function_source(signature: str, body: Iterable[str]) -> str:
+    return "\n    ".join([f"def {signature}:", *body]) + "\n"
+
+
+def attempt(lines: list[str], miss: str) -> list[str]:
+    """A step that cannot be taken, such as an index past the end, is a miss like any other."""
+    return ["try:", *(f"    {line}" for line in lines or ["pass"]), "except Exception:", f"    {miss}"]
+
+
 def evaluate(size: Any, symbols: dict[str, Any]) -> Any:
     """The value of an int or an expression. The symbols may be ints or SymInts."""
     if not isinstance(size, str):

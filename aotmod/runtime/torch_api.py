@@ -39,6 +39,8 @@ pytree = _find("utils._pytree")
 _FunctionBase = _find("_C._FunctionBase")
 OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _find("library.CustomOpDef"))
 
+# `Module.__call__` goes to the first of these attributes, unless it is None, and otherwise to the second.
+COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
 OWN_HOOK_NAMES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOK_NAMES = [f"_global{name}" for name in OWN_HOOK_NAMES]
 GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]  # changed in place, never replaced
@@ -114,6 +116,21 @@ def other_tracer_active() -> bool:
 
 def saved_tensor_hooks_active() -> bool:
     return _saved_tensor_hooks(True) is not None
+
+
+def around_recomputation(wrap: Callable[[Any], Any]) -> bool:
+    """If a checkpoint is recording, have ``wrap`` replace what it will run again. False under hooks of unknown kind."""
+    if (hooks := _saved_tensor_hooks(True)) is None:
+        return True
+    for cell in getattr(hooks[0], "__closure__", None) or ():
+        if type(frame := cell.cell_contents).__name__ == "_CheckpointFrame":
+            frame.recompute_fn = wrap(frame.recompute_fn)
+    return str(getattr(hooks[0], "__module__", "")).startswith("torch.")
+
+
+def module_being_called() -> Any:
+    """For a function that a module has as its ``COMPILED_CALL``, and so is called without."""
+    return sys._getframe(2).f_locals["self"]
 
 
 def direct_apply(function: type) -> Callable[..., Any]:

@@ -10,11 +10,11 @@ from typing import Any
 from .. import api
 from ..dispatch import process
 from ..plan.errors import Fallback
-from ..plan.paths import label
+from ..plan.model import Build, Plan
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.call.variant import Variant
 from ..runtime.run import graphs
-from .report import Report, count
+from .report import Report, count, ranges
 
 _CHECKS = {
     "agrees": "checked: agrees with ATen",
@@ -23,6 +23,16 @@ _CHECKS = {
     "failed": "replaced by ATen calls: {}",
     "unchecked": "not checked against ATen: {}",
 }
+
+
+@dataclass
+class PartEntry:
+    """One of the builds that a whole model's variant calls in turn."""
+
+    layers: list[str]  # the children that share it, or none for the code around them
+    backend: str
+    check: str
+    seconds: float
 
 
 @dataclass
@@ -37,6 +47,8 @@ class VariantEntry:
     code: str | None = None
     unsaveable: str = ""  # why it can be neither cached nor saved
     check: str = ""  # what came of checking the build against ATen
+    seconds: float = 0  # that the build took, wherever it was made
+    parts: list[PartEntry] = field(default_factory=list)
 
 
 @dataclass
@@ -65,9 +77,13 @@ class Explanation(Report):
         ]
         lines = [", ".join([*totals, count(eager, "eager call")])]
         for number, variant in enumerate(self.variants, 1):
-            lines += ["", f"variant {number} of {variant.target}: build {variant.build} ({variant.backend})"]
-            lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {', '.join(variant.layers)}")]
+            build = f"build {variant.build} ({variant.backend}), made in {variant.seconds:.1f} s"
+            lines += ["", f"variant {number} of {variant.target}: {build}"]
+            lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {ranges(variant.layers)}")]
             lines += [_wrap(variant.check)] if variant.check else []
+            lines += [_wrap(f"one part for {ranges(p.layers)}: {p.seconds:.1f} s") for p in variant.parts if p.layers]
+            if rest := [part.seconds for part in variant.parts if not part.layers]:
+                lines += [f"  {count(len(rest), 'part')} for the code around them: {sum(rest):.1f} s"]
             lines += [f"  needed for {change.removeprefix('self.')}" for change in variant.changes[:6]]
             lines += [f"  and {count(len(variant.changes) - 6, 'more change')}"] * (len(variant.changes) > 6)
             lines += [_wrap(f"cannot be cached or saved: {variant.unsaveable}")] * bool(variant.unsaveable)
@@ -76,10 +92,10 @@ class Explanation(Report):
                 lines += [f"  {title}:", textwrap.indent(text.rstrip(), "    ")] if text else []
         for entry in self.fallbacks:
             lines += ["", Fallback(entry.cause, entry.repair, entry.file, entry.line).message(entry.target)]
-            lines += [_wrap(f"{count(entry.calls, 'call')} in {', '.join(entry.layers)}")]
+            lines += [_wrap(f"{count(entry.calls, 'call')} in {ranges(entry.layers)}")]
         used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}
         if idle := [layer for layer in self.layers if layer not in used]:
-            lines += ["", _wrap(f"not called yet: {', '.join(idle)}")]
+            lines += ["", _wrap(f"not called yet: {ranges(idle)}")]
         return "\n".join(lines)
 
 
@@ -103,22 +119,15 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
             f"compiled must come from aotmod.compile, or hold layers that do; this {type(compiled).__name__} does not"
         )
     report = Explanation([name for name, _, _ in parts])
-    builds: dict[int, int] = {}
+    numbers: dict[tuple[int, ...], int] = {}
     for variant, layers in users.items():
-        if variant.executable:
-            plan, build = variant.plan, variant.executable.build
-            number, verdict = builds.setdefault(id(build), len(builds) + 1), build.verdict
-            backend = "aten" if verdict.on_aten else build.backend
-            entry = VariantEntry(variant.name, layers, number, backend, variant.changes)
-            entry.check = _CHECKS[verdict.outcome].format(verdict.detail) if build.backend == "inductor" else ""
-            entry.unsaveable = why_unsaveable(plan)
-            entry.guards = plan.guards() if guards else None
-            if graph:
-                names = [*plan.build_symbols, *(label(plan.reads, read) for read in plan.inputs)]
-                legend = "".join(f"# v{index} is {name}\n" for index, name in enumerate(names))
-                entry.graph = legend + graphs.to_source(build.computation.graph)[0]
-            if code:
-                entry.code = "\n".join([variant.source, *(program.source for program in build.programs.values())])
+        if chain := variant.chain:
+            number = numbers.setdefault(tuple(map(id, chain.builds)), len(numbers) + 1)
+            entry = _entry(variant, chain.builds, layers, number)
+            entry.guards = variant.plan.guards() if guards else None
+            entry.graph = _graphs(variant.plan, chain.builds) if graph else None
+            sources = (program.source for build in chain.builds for program in build.programs.values())
+            entry.code = "\n".join([variant.source, *sources]) if code else None
             report.variants.append(entry)
     for (target, fallback), calls in eager.items():
         report.fallbacks.append(
@@ -127,3 +136,27 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
             )
         )
     return report
+
+
+def _entry(variant: Variant, builds: list[Build], layers: list[str], number: int) -> VariantEntry:
+    plan, parts = variant.plan, []
+    for build in builds:
+        verdict, served = build.verdict, plan.layers.get(build.computation.key(), ())
+        check = _CHECKS[verdict.outcome].format(verdict.detail) if build.backend == "inductor" else ""
+        names = [name.removeprefix("self.") for name in dict.fromkeys(served)]
+        parts.append(PartEntry(names, "aten" if verdict.on_aten else build.backend, check, build.seconds))
+    backend, check = ("; ".join(dict.fromkeys(getattr(p, name) for p in parts)) for name in ("backend", "check"))
+    entry = VariantEntry(variant.name, layers, number, backend, plan.changes_since(variant.earlier), check=check)
+    entry.unsaveable, entry.seconds = why_unsaveable(plan), sum(part.seconds for part in parts)
+    entry.parts = parts if plan.links else []
+    return entry
+
+
+def _graphs(plan: Plan, builds: list[Build]) -> str:
+    texts = []
+    for build in builds:
+        key, names = build.computation.key(), [*plan.build_symbols, *plan.input_paths()]
+        slots = next((link.slots for link in plan.links if link.operation == key), range(len(names)))
+        legend = "".join(f"# v{index} is {names[slot]}\n" for index, slot in enumerate(slots) if slot < len(names))
+        texts.append(legend + graphs.to_source(build.computation.graph)[0])
+    return "\n".join(texts)

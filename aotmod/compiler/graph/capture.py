@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...plan.model import Computation, Graph
-from ...runtime.run.layout import memory_order, span
+from ...runtime.run.layout import is_dense, memory_order
 from ..torch_api import fx, symbolic
 from ..torch_api.symbolic import Symbols
 from . import portable, sealing
@@ -34,7 +34,7 @@ def draws_numbers(op: Any, args: Sequence[Any]) -> bool:
 def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
     """Give a dense output eager's strides, which a backend's decompositions would be free to change."""
     size, stride = (list(map(symbolic.hint, numbers)) for numbers in (value.shape, value.stride()))
-    if sum(n > 1 for n in size) > 1 and span(size, stride) == math.prod(size) and 0 not in stride:
+    if math.prod(size) > 1 and is_dense(size, stride):
         order = memory_order(stride)
         graph.nodes.append(["lay_out", [graph.outputs[index], order and ["list", *order]], {}, []])
         graph.outputs[index] = ["ref", len(graph.hints) + len(graph.inputs) + len(graph.nodes) - 1]

@@ -36,7 +36,7 @@ def make_build(empty: Build, backend: Any, inputs: Sequence[Any]) -> Build:
         for n in computation.graph.nodes
     ]
     graph = dataclasses.replace(computation.graph, nodes=nodes)
-    with _neutral_state():
+    with neutral_state():
         build = _with_inductor(empty, graph, steps, inputs) if backend == "inductor" else empty
         if not build.programs:
             programs = (
@@ -75,7 +75,7 @@ def _with_inductor(empty: Build, graph: Graph, steps: dict[str, Graph], inputs: 
 
 
 @contextlib.contextmanager
-def _neutral_state() -> Iterator[None]:
+def neutral_state() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad(), torch_api.no_autocast():
         with fakes.without_function_modes():
             yield

@@ -60,13 +60,14 @@ def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
 class _Subject:
     def __init__(self, computation: Computation, kernels: Kernels, inputs: Sequence[Any], guards: list[str]) -> None:
         self._computation, self._graph, self._kernels = computation, computation.graph, kernels
-        self._trials, self._inputs = Trials(self._graph, inputs, guards), inputs
+        self._trials = Trials(self._graph, inputs, guards)
         self._mutated = set(computation.mutated)
         self._aten = graphs.to_kernels(self._graph, "reference")
 
     def check(self) -> str:
         """Returns why there could be no check, if there could not."""
-        if sum(self._inputs[len(self._graph.hints) + index].nbytes for index in self._mutated) > MAX_COPIED:
+        sizes = list(self._trials.bytes(self._graph.hints))
+        if sum(sizes[index] for index in self._mutated) > MAX_COPIED:
             return "the tensors that it updates are too large to copy"
         deadline, checked = time.perf_counter() + SECONDS, False
         trials = self._trials

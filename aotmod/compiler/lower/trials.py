@@ -81,7 +81,7 @@ class Trials:
     def resized(self) -> Trial | None:
         """A little larger, so that indices stay valid, and odd, so that vector loops have both a body and a tail."""
         symbols = list(self._graph.hints)
-        limit = 2 * sum(self._bytes(symbols)) + BUDGET // 16
+        limit = 2 * sum(self.bytes(symbols)) + BUDGET // 16
         for index, hint in enumerate(self._graph.hints):
             for value in (hint + 17 + 2 * index, hint + 16, 2 * hint, hint + 3, hint + 2, hint + 1):
                 if self._holds(changed := [*symbols[:index], value, *symbols[index + 1 :]], limit):
@@ -91,18 +91,16 @@ class Trials:
 
     def _holds(self, symbols: list[int], limit: int) -> bool:
         try:
-            return (
-                all(evaluate(g, number_symbols(symbols)) for g in self._guards) and sum(self._bytes(symbols)) <= limit
-            )
+            return all(evaluate(g, number_symbols(symbols)) for g in self._guards) and sum(self.bytes(symbols)) <= limit
         except ArithmeticError:
             return False
 
-    def _bytes(self, symbols: list[int]) -> Iterator[int]:
+    def bytes(self, symbols: list[int]) -> Iterator[int]:
         for spec in self._graph.inputs:
             yield span(*graphs.layout_of(spec, number_symbols(symbols))) * graphs.dtype_of(spec).itemsize
 
     def _make(self, name: str, symbols: list[int], random: bool, signed: bool) -> Trial:
-        sizes, room, small = list(self._bytes(symbols)), BUDGET, set()
+        sizes, room, small = list(self.bytes(symbols)), BUDGET, set()
         for index in sorted(range(len(sizes)), key=sizes.__getitem__):
             if (room := room - sizes[index]) >= 0:
                 small.add(index)

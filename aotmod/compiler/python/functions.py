@@ -46,6 +46,8 @@ def _number(cls: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
     if m.host.is_symbol(args[0]):
         if cls is int and m.class_of(args[0]) is float:
             return math.trunc(args[0])
+        if cls is float and m.class_of(args[0]) is int:
+            return args[0] * 1.0
         return args[0] if m.class_of(args[0]) is cls else cls(m.host.fix(args[0]))
     result = pure.number(m, args[0], f"__{cls.__name__}__", "__index__")
     return _number(cls, m, result) if m.class_of(result) is not cls else result

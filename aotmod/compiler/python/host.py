@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...plan.constants import MISSING
+
 
 class Host:
     """As it stands, it leaves everything as it is.
@@ -25,6 +27,10 @@ class Host:
     def model(self, callee: Any) -> Callable[..., Any] | None:
         """What to call in a function's place, with the machine as its first argument."""
         return None
+
+    def take_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a call of a Python function that need not run, or else MISSING."""
+        return MISSING
 
     def repair(self, args: Sequence[Any]) -> str:
         """What to do about an unknown native function that was given these arguments."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ...plan.constants import MISSING, is_constant
-from ...plan.paths import Call
+from ...plan.paths import FN
 from ...runtime.call.describe import definition, qualified_name
 from .course import MOVE_OUT, Course
 from .host import Host
@@ -23,7 +23,7 @@ Model = Callable[..., Any]  # takes the machine, and then the callee's own argum
 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, INSTANCE_METHOD)
 _OPAQUE = (*BOUND_NATIVES, *NATIVE_METHODS, INSTANCE_METHOD)
-_DEFINITIONS = f"{__package__}.definitions"
+DEFINITIONS = f"{__package__}.definitions"  # the `__name__` of code that needs no guards
 
 _RANDOM = "draws a Python or NumPy random number", "Draw it with torch, or pass it in as a tensor."
 
@@ -42,10 +42,10 @@ class Machine:
     """``finders`` each give the model of a callee, or None. ``hook`` makes the hook of one function's frames."""
 
     def __init__(
-        self, call: Call, host: Host, finders: Sequence[Callable[[Any], Model | None]], hook: Callable[..., Any]
+        self, reads: Reads, host: Host, finders: Sequence[Callable[[Any], Model | None]], hook: Callable[..., Any]
     ) -> None:
-        self.host, self.reads = host, Reads(call)
-        self.course = Course(definition(call.fn), host.libraries)
+        self.host, self.reads = host, reads
+        self.course = Course(definition(reads.values[FN]), host.libraries)
         self.outside = Outside(self.reads, self.course, host, self.model)
         self.overlay = Overlay(self.outside)
         self.refuse, self.class_of, self.lookup = self.course.refuse, self.outside.class_of, self.outside.lookup
@@ -79,7 +79,8 @@ class Machine:
         if model := self.model(callee):
             return model(self, *args, **kwargs)
         if kind is types.FunctionType:
-            return self.rewritten(callee)(*args, **kwargs)
+            result = self.host.take_over(callee, args, kwargs)
+            return self.rewritten(callee)(*args, **kwargs) if result is MISSING else result
         if kind in BOUND_NATIVES and owner_of(callee) is not None and (method := _unbound(callee)):
             return self.call(method, field(callee, "__self__"), *args, **kwargs)
         if kind in _OPAQUE:
@@ -148,7 +149,7 @@ class Machine:
         step = self.outside.step
         if module is not None:
             scope = self._scope(function, functools.partial(step, self.outside.origin(module), "vars"))  # type: ignore[arg-type]
-        elif scope.get("__name__") == _DEFINITIONS and HOOK not in scope:
+        elif scope.get("__name__") == DEFINITIONS and HOOK not in scope:
             scope = self._scope(function, None)
         elif (read := self.outside.origin(function)) is not None:
             step(read, "field", "__code__")

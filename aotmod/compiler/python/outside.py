@@ -119,7 +119,7 @@ class Outside:
     def _guard(self, read: int) -> Any:
         reads, value = self.reads, self.reads.values[read]
         kind = type(value)
-        if kind is int and (number := self.host.stand_in(read)) is not NotImplemented:
+        if (kind is int or kind is float) and (number := self.host.stand_in(read)) is not NotImplemented:
             return number
         if kind in (tuple, frozenset):
             self.limit(read, len(value))

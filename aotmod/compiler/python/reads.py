@@ -5,18 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 from ...plan import paths
-from ...plan.constants import encode
+from ...plan.constants import MISSING, decode, encode
 from ...plan.paths import Call, Read
-from ...runtime.call.guard_source import STEP_HELPERS
-
-
-@functools.cache
-def _stepper(step: str) -> Callable[..., Any]:
-    return eval(f"lambda parent, arg, objects: {paths.STEPS[step].source.format('parent', 'arg')}", dict(STEP_HELPERS))
+from ...runtime.call.guard_source import stepper
 
 
 class Reads:
@@ -32,13 +26,26 @@ class Reads:
         """Take one step on the real objects, once."""
         key = parent, step, arg if type(arg) is str else (repr(encode(arg)),)
         if key not in self._taken:
-            given = self.values[arg] if paths.keyed_by_read(step) else arg
-            self.values.append(_stepper(step)(self.values[parent], given, self.objects))
-            self.list.append(Read(parent, step, encode(arg)))
+            read = Read(parent, step, encode(arg))
+            self.values.append(self._find(read, self.values[arg] if paths.keyed_by_read(step) else arg))
+            self.list.append(read)
             self._taken[key] = len(self.list) - 1
             if parent in self.stable and paths.STEPS[step].native:
                 self.stable.add(self._taken[key])
         return self._taken[key]
+
+    def _find(self, read: Read, key: Any) -> Any:
+        return stepper(read.step)(self.values[read.parent], key, self.objects)
+
+    def of_other(self, index: int, owner: Any) -> Any:
+        """What a read from ``self`` would find in another module, or MISSING."""
+        read = self.list[index]
+        if index not in self.stable or read.step in paths.ROOTS:
+            return owner if index == paths.SELF else MISSING
+        try:
+            return stepper(read.step)(self.of_other(read.parent, owner), decode(read.arg), None)
+        except (AttributeError, LookupError, TypeError):
+            return MISSING
 
     def guard(self, index: int, guard: str, expect: Any = None) -> None:
         self.list[index].guard, self.list[index].expect = guard, expect

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...plan import paths
-from ...plan.paths import Call
 from . import accelerators, attributes, classes, containers, functions, operators, process, pure
 from .host import Host
 from .instructions import Instructions
 from .machine import Machine
+from .reads import Reads
 
 _FINDERS = (
     attributes.find,
@@ -23,8 +23,8 @@ _FINDERS = (
 )
 
 
-def make_machine(call: Call, host: Host) -> Machine:
-    return Machine(call, host, _FINDERS, lambda *function: Instructions(*function).hook)
+def make_machine(reads: Reads, host: Host) -> Machine:
+    return Machine(reads, host, _FINDERS, lambda *function: Instructions(*function).hook)
 
 
 def run(m: Machine) -> Any:

@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ...runtime.run.layout import is_dense
 from ...runtime.torch_api import storage_id
 from ..torch_api import fakes, symbolic
 from .functions import autograd_nodes, count_user_backwards
 from .recording import Recording
 
+Owners = Mapping[int, tuple[list[Any], torch.Tensor]]  # by storage: a recipe for its owner, and the owner
+
 
 class Aliases:
-    """``recipes[n]`` makes tensor n. Output k of the graph is ``outputs[k]``: a tensor's number, and how to take it."""
+    """``recipes[n]`` makes tensor n. Output k of the graph is ``outputs[k]``: a tensor's number, and how to take it.
 
-    def __init__(self, r: Recording, tensors: list[torch.Tensor]) -> None:
+    With ``exact`` another graph takes the tensors, so those with gaps, whose strides a backend may change, are views.
+    """
+
+    def __init__(self, r: Recording, tensors: list[torch.Tensor], owners: Owners, exact: bool) -> None:
         self.r = r
         self.outputs: list[tuple[int, str]] = []
         self.recipes: dict[int, list[Any]] = {}
-        inputs = {storage_id(entry.fake): (["read", read], entry.fake) for read, entry in r.inputs.items()}
         groups: dict[int, list[int]] = {}
         for index, tensor in enumerate(tensors):
             groups.setdefault(storage_id(tensor), []).append(index)
         for storage, members in groups.items():
-            if storage in inputs:
-                recipe, base = inputs[storage]
+            if storage in owners:
+                recipe, base = owners[storage]
             else:
                 lead = max(members, key=lambda i: (tensors[i].requires_grad, fakes.base_of(tensors[i]) is None))
-                whole = len(members) > 1 and fakes.base_of(tensors[lead]) is not None
-                recipe, base = (
-                    self._output(lead, "base" if whole else "itself"),
-                    self._take(tensors[lead], "base" if whole else "itself"),
-                )
+                has_gaps = exact and not is_dense(*map(symbolic.hints, (tensors[lead].shape, tensors[lead].stride())))
+                how = "base" if (members[1:] or has_gaps) and fakes.base_of(tensors[lead]) is not None else "itself"
+                recipe, base = self._output(lead, how), self._take(tensors[lead], how)
             for index in members:
-                self.recipes[index] = (
-                    recipe if tensors[index] is base else self._view(index, tensors[index], recipe, base)
-                )
+                is_base = tensors[index] is base
+                self.recipes[index] = recipe if is_base else self._view(index, tensors[index], recipe, base)
 
     def _output(self, index: int, how: str) -> list[Any]:
         self.outputs.append((index, how))
@@ -52,7 +55,8 @@ class Aliases:
     def _view(self, index: int, view: torch.Tensor, recipe: list[Any], base: torch.Tensor) -> list[Any]:
         if count_user_backwards(autograd_nodes([view], base.grad_fn)):
             return self._output(index, "copy")  # a custom Function handed back its input
-        tracked = fakes.base_of(view) is base and (view.grad_fn or not (base.requires_grad and torch.is_grad_enabled()))
+        root = base if fakes.base_of(base) is None else fakes.base_of(base)
+        tracked = fakes.base_of(view) is root and (view.grad_fn or not (base.requires_grad and torch.is_grad_enabled()))
         repeats = any(type(stride) is int and stride == 0 for stride in base.stride())
         if view.dtype != base.dtype or view.is_conj() or (view.grad_fn and (repeats or not tracked)):
             self.r.refuse("returns a view that cannot be rebuilt", "Return a clone of it.")

@@ -2,61 +2,76 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...plan.model import Computation, Plan, TensorSpec
+from ...plan.model import Plan, TensorSpec
 from ...runtime import torch_api as runtime_api
 from ...runtime.call.checks import overlap
-from ..graph.capture import Captured, capture
+from ..graph import portable
+from ..python.following import InnerReads
 from ..python.run import run
 from ..torch_api import symbolic
-from . import checkpoints, functions, guards, settings
+from . import capturing, checkpoints, functions, guards, settings
 from .aliases import Aliases
+from .choices import Traced
 from .inputs import is_input_node
+from .linking import Linker
+from .pieces import Stretch
 from .recording import Recording
 from .results import Results
+from .scalars import Scalar
+from .tape import Tensors
+
+
+class _Lowered(NamedTuple):
+    """``recipes`` make the tensors of the results, and ``symbols`` are expressions."""
+
+    symbols: list[Any]
+    sources: list[Any]
+    recipes: dict[int, list[Any]]
+    effects: list[Any]
 
 
 class Attempt:
     def __init__(self, recording: Recording) -> None:
         self.r, self.reads, self.inputs = recording, recording.m.reads, recording.inputs
         self.ran = False  # forward has returned
+        self.linking = False  # what is left could be done without, by making one graph
         self.copied: list[int] = []  # reads that are updated in place, with a gradient
         self.mutated: list[int] = []
         self.overlapping = False
-        self._saved: set[int] = set()  # the storages that eager's autograd would keep
 
-    def run(self) -> tuple[Plan, Computation]:
+    def run(self) -> Traced:
         r = self.r
         # The fakes keep these hooks where no garbage collector looks, so they must not lead to the user's objects.
-        with torch.autograd.graph.saved_tensors_hooks(functools.partial(_note_saved, self._saved), lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(functools.partial(_note_saved, r.saved), lambda t: t):
             with settings.kept(r):
                 result = run(r.m)
-            self.ran = True
-            results = Results(r, result)
-            self._find_updates()
-            with r.symbols.faking():
-                aliases = Aliases(r, results.tensors)
-                outputs = [*aliases.take(results.tensors), *(self.inputs[read].fake for read in self.copied)]
-            self._check_autograd(outputs)
-            user_backwards = functions.record_backwards(r, outputs)
-
-        with settings.kept(r):
-            captured = self._capture(results, aliases)
-        inputs = [list(self.inputs)[index] for index in captured.inputs]
-        computation = self._complete(captured, inputs, user_backwards)
-        copies = [["copy", ["read", read], ["out", len(aliases.outputs) + i]] for i, read in enumerate(self.copied)]
-        made, effects, result = self._finish([results.made, copies + results.effects, results.result], aliases.recipes)
+        self.ran = True
+        results = Results(r, result)
+        self._find_updates()
+        fields: dict[str, Any] = {}
+        outputs: Tensors = []
+        lowered = self._link(results, fields) if r.pieces.list else self._capture(results, fields, outputs)
+        self._check_updates()
+        used = {symbol for expr in lowered.symbols for symbol in getattr(expr, "free_symbols", ())}
+        if needed := {path for symbol, path in r.shapes.outside_graph.items() if symbol in used}:
+            r.choices.static |= needed
+            r.restart()
+        recipes = [results.made, lowered.effects + results.effects, results.result]
+        made, effects, result = self._finish(recipes, lowered.recipes)
         guards.guard_addresses(r.m, [made, effects, result])
 
-        plan, names = self.guards(), r.shapes.names()
+        plan, names = dataclasses.replace(self.guards(), **fields), r.shapes.names()
         plan.distinct, plan.example = guards.distinct(r.m), _example(results)
-        plan.build, plan.build_symbols = computation.key(), [names[symbol] for symbol in captured.symbols]
-        plan.inputs, plan.made, plan.effects, plan.result = inputs, made, effects, result
-        return plan, computation
+        plan.build_symbols = [str(r.shapes.to_python(expr)) for expr in lowered.symbols]
+        plan.inputs, plan.made, plan.effects, plan.result = lowered.sources, made, effects, result
+        specs = [portable.tensor_spec(output, output.shape, output.stride(), names) for output in outputs]
+        return Traced(plan, r.pieces.computations, [self.inputs[source].real for source in plan.inputs], specs)
 
     def guards(self) -> Plan:
         plan = guards.guarded_plan(self.r)
@@ -96,53 +111,49 @@ class Attempt:
                 if not all(any(map(is_input_node, nodes)) for nodes in behind):
                     self.r.demote()
 
-    def _capture(self, results: Results, aliases: Aliases) -> Captured:
-        r, recorded = self.r, [entry.fake for entry in self.inputs.values()]
-
-        def function(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            given = {read: fake.clone() if read in self.copied else fake for read, fake in zip(self.inputs, inputs)}
-            replay = r.replay(recorded, list(given.values()))
-            replay.run(r.tapes[0])
-            return [*aliases.take(replay.value(results.tensors)), *(given[read] for read in self.copied)]
-
+    def _capture(self, results: Results, fields: dict[str, Any], outputs: Tensors) -> _Lowered:
+        """As one graph."""
+        r, sources, inputs = self.r, list(self.inputs), list(self.inputs.values())
+        owners = {runtime_api.storage_id(entry.fake): (["read", read], entry.fake) for read, entry in r.inputs.items()}
         with r.symbols.faking():
-            fakes = {read: entry.new_fake(r.shapes) for read, entry in self.inputs.items()}
-            fakes |= {
-                read: fakes[read].clone().detach().requires_grad_(fakes[read].requires_grad) for read in self.copied
-            }
-        return capture(function, list(fakes.values()), r.symbols, prune=True)
+            aliases = Aliases(r, results.tensors, owners, exact=isinstance(self.reads, InnerReads))
+            outputs += [*aliases.take(results.tensors), *(self.inputs[read].fake for read in self.copied)]
+        self._check_autograd(outputs)
+        user_backwards = functions.record_backwards(r, outputs)
+        tape, copied = Stretch(r.tapes[0].entries, []), list(map(sources.index, self.copied))
+        captured = capturing.capture_stretch(r, tape, inputs, copied, results.tensors, aliases)
+        r.limit(capturing.forward_size(captured))
+        arguments = {index for index, source in enumerate(sources) if r.is_argument(source)}
+        capturing.complete_backward(r, captured, inputs, user_backwards, arguments)
+        fields["build"] = captured.computation.key()
+        r.pieces.computations[fields["build"]] = captured.computation
+        sources = [sources[index] for index in captured.inputs]
+        self.mutated = [sources[index] for index in captured.computation.mutated]
+        copies = [["copy", ["read", read], ["out", len(aliases.outputs) + i]] for i, read in enumerate(self.copied)]
+        return _Lowered(captured.symbols, sources, aliases.recipes, copies)
 
-    def _complete(self, captured: Captured, inputs: list[int], user_backwards: int) -> Computation:
-        r, computation = self.r, captured.computation
-        r.limit(sum("backward" not in node[3] for node in computation.graph.nodes))
-        if needed := {path for symbol, path in r.shapes.outside_graph.items() if symbol in captured.symbols}:
-            r.choices.static |= needed
-            r.restart()
-        self.mutated = [inputs[index] for index in computation.mutated]
-        written = [*self.mutated, *self.copied]
+    def _link(self, results: Results, fields: dict[str, Any]) -> _Lowered:
+        """As a chain, whose links make every update themselves."""
+        r = self.r
+        r.cut()
+        ends = [*results.tensors, *(self.inputs[read].fake for read in self.copied)]
+        self._check_autograd(ends)
+        functions.record_backwards(r, [*ends, *r.pieces.used()])
+        self.copied, self.mutated = [], [read for read, entry in r.inputs.items() if runtime_api.version(entry.fake)]
+        self.linking = True
+        symbols, sources, fields["links"] = Linker(r, results.tensors).link()
+        self.linking, fields["layers"] = False, r.pieces.layers
+        return _Lowered(symbols, sources, {index: ["out", index] for index in range(len(results.tensors))}, [])
+
+    def _check_updates(self) -> None:
+        r, written = self.r, dict.fromkeys([*self.mutated, *self.copied])
         if written and r.checkpoint_place:
             cause = "updates a tensor beside a checkpoint, which would do so twice"
             r.refuse(cause, checkpoints.INSTEAD, r.checkpoint_place)
         others = [entry.real for read, entry in self.inputs.items() if read not in written]
-        self.overlapping = overlap([self.inputs[read].real for read in written], others)
+        self.overlapping = bool(written) and overlap([self.inputs[read].real for read in written], others)
         if self.overlapping:
             r.refuse("updates a tensor that shares memory with another input", "Pass a clone of one of them.")
-        if computation.differentiable:
-            computation.regions = [
-                {role: [captured.numbers.get(name or "") for name in names] for role, names in region.items()}
-                for region in r.regions
-            ]
-            if sum(bool(region["results"]) for region in computation.regions) < user_backwards:
-                computation.regions.append({})  # one is a scan's, or left no trace in the graph
-            computation.unsaved = [
-                position
-                for position, read in enumerate(inputs)
-                if self.reads.root(read) in ("args", "kwargs") and position not in computation.mutated
-                if runtime_api.storage_id(self.inputs[read].fake) not in self._saved
-            ]
-        computation.settings = [r.state["default dtype"], r.state["deterministic"]]
-        computation.steps = {key: body for bodies in r.bodies for key, body in bodies.items()}
-        return computation
 
     def _finish(self, recipe: Any, tensors: dict[int, list[Any]]) -> Any:
         """Put each tensor's own recipe in its place, and write expressions as Python."""
@@ -151,7 +162,7 @@ class Attempt:
         if recipe[0] == "tensor":
             return self._finish(tensors[recipe[1]], tensors)
         if recipe[0] == "expr":
-            return ["expr", symbolic.to_python(self.r.symbols.simplest(recipe[1]), self.r.shapes.names())]
+            return ["expr", recipe[1].name if type(recipe[1]) is Scalar else self.r.shapes.to_python(recipe[1])]
         return [self._finish(part, tensors) for part in recipe]
 
 

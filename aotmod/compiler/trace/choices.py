@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+
+from ...plan.model import Computation, Plan, TensorSpec
+from ...repeats import Kinds
 from ..python.course import Stop
 
 
@@ -12,10 +18,33 @@ class Restart(Stop):
 
 
 @dataclass
+class Traced:
+    """The plan for one call. A fallback plan has the guards under which tracing would fail again."""
+
+    plan: Plan
+    computations: dict[str, Computation] = field(default_factory=dict)  # by key
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    outputs: list[TensorSpec] = field(default_factory=list)  # of a child's computation
+    error: Exception | None = None  # what ended the trace, if that may be the user's own mistake
+
+
+@dataclass
+class Layer:
+    """A kind of child that repeats, and its plans for each state that it is called in."""
+
+    modules: list[torch.nn.Module] = field(default_factory=list)
+    plans: dict[Any, list[Traced]] = field(default_factory=lambda: collections.defaultdict(list))
+    in_place: bool = False  # it cannot be traced apart
+
+
+@dataclass
 class Choices:
     promote: bool  # trace the first argument as if it required grad, so that a stack's first layer is no exception
+    flat: bool  # make one graph, with every child in its place
     symbolic_ints: bool = True
     symbolic_sizes: bool = True
     changing: bool = False  # some argument's size has changed
     slots: set[str] = field(default_factory=set)  # ints that seem to index a container
     static: set[str] = field(default_factory=set)  # ints that must stay out of the graph's inputs
+    kinds: Kinds = field(default_factory=Kinds)
+    layers: dict[int, Layer] = field(default_factory=dict)  # by the id of a module

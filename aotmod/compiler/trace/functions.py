@@ -20,6 +20,7 @@ from ..python import protocols
 from ..torch_api import fakes, fx
 from . import operators, settings
 from .inputs import is_input_node
+from .pieces import is_call_node
 from .recording import Recording
 from .tape import Replay, Tape, Tensors, tensors_in
 
@@ -36,7 +37,7 @@ def autograd_nodes(tensors: Sequence[torch.Tensor], *stops: Any) -> Iterator[Any
 
 
 def count_user_backwards(nodes: Iterable[Any]) -> int:
-    return sum(isinstance(node, fakes.PythonNode) and not is_input_node(node) for node in nodes)
+    return sum(isinstance(node, fakes.PythonNode) and not (is_input_node(node) or is_call_node(node)) for node in nodes)
 
 
 def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tensor] = ()) -> int:
@@ -73,12 +74,13 @@ class _Application:
         self.r, self._forward, self._backward = r, forward, backward
         self._context: Any = FunctionCtx()
         self._backwards: dict[tuple[bool, ...], tuple[Tape, Any, Any]] = {}  # by which gradients are missing
+        self._tapes: list[Tape] = []
 
     def record(self, inputs: Tensors, needs_grad: tuple[Any, ...]) -> Tensors:
         self._context.needs_input_grad = needs_grad
         with self.r.symbols.faking():
             outputs = list(_Bridge.apply(self._record_forward, self._record_backward, *inputs))
-        self.r.record(self._replay, (Replay, *inputs), {}, outputs)
+        self.r.record(self._replay, (Replay, *inputs), {}, outputs, inner=self._tapes)
         return outputs
 
     def _record_forward(self, ctx: Any) -> Tensors:
@@ -87,7 +89,8 @@ class _Application:
         own = vars(self._context)
         self._marks = [tuple(own.get(name, ())) for name in ("to_save", "dirty_tensors", "non_differentiable")]
         self._materialize = own.get("materialize_grads", True)
-        for tape in self.r.tapes[1:]:
+        self._tapes.append(self._tape)
+        for tape in (*self.r.tapes[1:], self._tape):
             tape.note(list(tensors_in((self._outputs, self._marks))))
         self._mark(ctx, *self._marks)
         return self._outputs
@@ -102,6 +105,8 @@ class _Application:
         self._context.saved_tensors = saved
         with self.r.apart((saved, gradients)) as tape, settings.kept(self.r):
             results = self._backward(self._context, gradients)
+        tape.note(list(tensors_in(results)))
+        self._tapes.append(tape)
         self._backwards[tuple(gradient is None for gradient in gradients)] = tape, (*saved, *gradients), results
         return results
 

@@ -27,14 +27,17 @@ def guarded_plan(r: Recording) -> Plan:
             entry.requires_grad if grad_matters and not entry.promoted else None,
         )
         for read, entry in r.inputs.items()
+        if type(read) is int
     ]
+    scalars, assumed = shapes.scalars.to_python(shapes.to_python)
     return Plan(
         state={name: value for name, value in r.state.items() if name != "threads"},
         reads=r.m.reads.list,
         tensors=tensors,
         distinct=[],
         symbols={name: shapes.sources[symbol] for symbol, name in names.items()},
-        conditions=shapes.symbols.conditions(names),
+        scalars=scalars,
+        conditions=shapes.symbols.conditions(names) + assumed,
         seen=shapes.seen,
         varying=sorted(shapes.varying),
         unrolled=shapes.unrolled(),

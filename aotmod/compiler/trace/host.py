@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 from ...plan import paths
 from ...plan.constants import MISSING
-from ...plan.paths import Call
 from ...runtime import torch_api as runtime_api
 from ...runtime.call.describe import describe
 from ...runtime.run import loop
@@ -25,7 +24,8 @@ from ..python.machine import Native
 from ..python.reads import Reads
 from ..python.run import make_machine
 from ..torch_api import callees, fakes, symbolic
-from . import checkpoints, functions, inputs, operators, scan, settings
+from . import checkpoints, functions, inputs, operators, scalars, scan, settings
+from .children import Children, TraceInside
 from .choices import Choices
 from .recording import Recording
 from .shapes import History
@@ -34,9 +34,12 @@ _VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo, SDPBacken
 _MARKERS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
 
 
-def start_recording(call: Call, history: History, choices: Choices, state: dict[str, Any]) -> Recording:
+def start_recording(
+    reads: Reads, history: History, choices: Choices, state: dict[str, Any], trace_inside: TraceInside
+) -> Recording:
     host = _TensorHost()
-    host.r = Recording(make_machine(call, host), history, choices, state)
+    host.r = Recording(make_machine(reads, host), history, choices, state)
+    host.children = Children(host.r, trace_inside)
     return host.r
 
 
@@ -44,11 +47,14 @@ class _TensorHost(Host):
     libraries = ("torch", "numpy", "typing_extensions")
     own_fields = callees.MODULE_FIELDS
     r: Recording
+    children: Children
 
     def stand_in(self, read: int) -> Any:
         r, value = self.r, self.r.m.reads.values[read]
-        if type(value) is int:
-            return r.shapes.integer(read)
+        if type(value) is int or type(value) is float:
+            return r.shapes.number(read)
+        if issubclass(type(value), torch.nn.Module) and not r.choices.flat:
+            self.children.note(value)
         if issubclass(type(value), runtime_api.OPERATOR_TYPES):
             r.m.reads.guard(read, "pin", describe(value))
             return value
@@ -59,13 +65,14 @@ class _TensorHost(Host):
 
     def class_of(self, value: Any) -> type:
         kind = type(value)
-        return (
-            torch.Tensor
-            if kind is fakes.FakeTensor
-            else symbolic.SYMBOLIC.get(kind, kind)
-            if type(kind) is type
-            else kind
-        )
+        if kind is fakes.FakeTensor or kind is scalars.Scalar:
+            return torch.Tensor if kind is fakes.FakeTensor else type(value.value)
+        return symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
+
+    def take_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.r.choices.flat or not args or not issubclass(type(args[0]), torch.nn.Module):
+            return MISSING
+        return self.children.call(function, args[0], args[1:], kwargs)
 
     def before_read(self, read: int) -> None:
         """A guard is checked when forward runs, which is too early for state that may change before backward."""
@@ -95,10 +102,10 @@ class _TensorHost(Host):
         return type(obj) in callees.LAZY_NAMESPACES
 
     def is_symbol(self, value: Any) -> bool:
-        return type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+        return type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool, scalars.Scalar)
 
     def hint(self, number: Any) -> Any:
-        return symbolic.hint(number)
+        return scalars.value_of(number)
 
     def fix(self, number: Any) -> Any:
         if self.is_symbol(number):
@@ -110,7 +117,7 @@ class _TensorHost(Host):
         return number if is_same else paths.builtin_base(type(number)).__new__(type(number), items)
 
     def source(self, number: Any) -> int | None:
-        return self.r.shapes.read_of(number) if type(number) is torch.SymInt else None
+        return self.r.shapes.read_of(number)
 
     def note_key(self, key: int) -> None:
         self.r.shapes.note_slot(key)
@@ -200,6 +207,17 @@ def _context_value(r: Recording, variable: Any, /, *default: Any) -> Any:
     return process.get_variable(r.m, variable, *default)
 
 
+def _math(function: Any, r: Recording, /, *args: Any) -> Any:
+    if scalars.Scalar not in map(type, args) or not all(r.m.class_of(arg) in (int, float) for arg in args):
+        return pure.call(function, r.m, *args)
+    return r.shapes.scalars.compute(function, f"math.{function.__name__}({', '.join(['{}'] * len(args))})", *args)
+
+
+def _call_module(r: Recording, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Past any compiled form of its call, which does the same."""
+    return r.m.call(r.m.call(getattr, module, runtime_api.PLAIN_CALL), *args, **kwargs)
+
+
 def _backward_hook(r: Recording, *_: Any) -> None:
     r.refuse("calls a module that has a backward hook", "Put the hook on the compiled layer itself.")
 
@@ -207,6 +225,8 @@ def _backward_hook(r: Recording, *_: Any) -> None:
 _MODELS: dict[int, Callable[..., Any]] = {
     **{id(function): lambda r, *args: 0 for function in callees.NO_EFFECT},
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
+    **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
+    id(torch.nn.Module.__call__): _call_module,
     id(torch.Size): _make_size,
     id(torch.device.__enter__): lambda r, device: r.devices.append(device) or device,
     id(torch.device.__exit__): lambda r, *_: r.devices.pop() and None,

@@ -11,7 +11,7 @@ from ...plan.paths import ARGS
 from ...runtime import torch_api as runtime_api
 from ..python.course import PASS_TENSORS
 from ..python.machine import Machine
-from ..torch_api import fakes
+from ..torch_api import fakes, symbolic
 from .shapes import Shapes
 
 
@@ -46,6 +46,18 @@ def lift(m: Machine, shapes: Shapes, read: int, promote: bool) -> Input:
     entry = Input(real, size, stride, real.requires_grad or promoted, promoted)
     entry.fake = entry.new_fake(shapes, leaf=real.is_leaf and not promoted)
     return entry
+
+
+def is_plain(fake: torch.Tensor) -> bool:
+    return fake.layout is torch.strided and not (fake.is_conj() or fake.is_neg())
+
+
+def example(fake: torch.Tensor) -> torch.Tensor:
+    """A real tensor to trace a child on. Its memory is never touched."""
+    size, stride = symbolic.hints(tuple(fake.shape)), symbolic.hints(fake.stride())
+    tensor = torch.empty_strided(size, stride, dtype=fake.dtype, device=fake.device, requires_grad=fake.requires_grad)
+    with torch.enable_grad():
+        return tensor if fake.is_leaf else _Earlier.apply(tensor)
 
 
 class _Earlier(torch.autograd.Function):

@@ -18,6 +18,7 @@ from ..python.outside import is_value
 from ..torch_api import fakes, symbolic
 from . import rewrites, settings
 from .recording import Recording
+from .scalars import Scalar
 from .tape import tensors_in
 
 NO_BRANCHES = "A graph holds one branch only. Use torch.where, or compile the layers inside."
@@ -50,6 +51,7 @@ _FACTS = re.compile(
     |item|tolist|equal|allclose|is_nonzero|__(len|bool|int|float|index|complex|contains)__""",
     re.VERBOSE,
 )
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|[lg][te])_{0,2}")
 _LAYOUT_FACTS = ("stride", "is_contiguous", "dim_order")
 _LOOPS = ("unbind", "lstm", "gru", "rnn_tanh", "rnn_relu")
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -67,11 +69,28 @@ def operate(r: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return args[0].shape[0]  # `len` itself would fix a symbolic size
     if name == "__hash__":
         return r.m.call(id, *args)
+    if _ARITHMETIC.fullmatch(name) and len(args) == 2 and not kwargs:
+        args = _as_operand(r, *args), _as_operand(r, *reversed(args))
+    if name == _ATTENTION[0] and args and type(kwargs.get("scale")) is Scalar and args[0].dtype.itemsize >= 4:
+        args, kwargs = (operate(r, torch.mul, args[0], kwargs["scale"]), *args[1:]), kwargs | {"scale": 1.0}
     try:
         plain = operand(r, args), operand(r, kwargs)
     except _Foreign as foreign:
         return _defer(r, function, name, foreign.args[0], args, kwargs)
     return _operate(r, function, name, *plain)
+
+
+def _as_operand(r: Recording, number: Any, other: Any) -> Any:
+    """A scalar as a 0-d tensor, where that promotes and computes as the number would."""
+    if type(number) is not Scalar or number.is_fixed or type(other) is not fakes.FakeTensor:
+        return number
+    wide = torch.float64 if other.is_floating_point() else torch.int64
+    is_exact = (other.is_floating_point() or type(number.value) is int) and not other.is_complex()
+    if not is_exact or not (other.dim() or other.dtype in (torch.float32, wide)):
+        return number
+    if type(number.value) is int and not abs(number) < 2**53:
+        return number
+    return r.tensor_for(number, wide if other.dim() else other.dtype)
 
 
 def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> Any:
@@ -93,6 +112,8 @@ def operand(r: Recording, value: Any) -> Any:
     kind = type(value)
     if kind is fakes.FakeTensor or kind in symbolic.SYMBOLIC or is_constant(value) or is_value(value):
         return value
+    if kind is Scalar:
+        return value.fix()
     if kind is slice:
         return slice(*operand(r, (value.start, value.stop, value.step)))
     if kind is dict:

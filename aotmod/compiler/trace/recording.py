@@ -14,10 +14,13 @@ from ..python.machine import Machine
 from ..torch_api import fakes
 from .choices import Choices, Restart
 from .inputs import Input
+from .pieces import Linked, Pieces
+from .scalars import Scalar, literal
 from .shapes import History, Shapes
-from .tape import Entry, Replay, Tape, tensors_in
+from .tape import Entry, Replay, Setter, Tape, tensors_in
 
-MAX_NODES = 2000
+MAX_NODES = 2000  # in one graph
+MAX_PIECES = 20_000
 
 Region = dict[str, list[str | None]]
 
@@ -28,7 +31,9 @@ class Recording:
         self.grad_mode = state["grad mode"] and not state["inference mode"]
         self.shapes = Shapes(machine, history, choices)
         self.symbols = self.shapes.symbols
-        self.inputs: dict[int, Input] = {}  # by read
+        self.inputs: dict[Any, Input] = {}  # by read, or by the Python that makes a tensor of a scalar
+        self.pieces = Pieces()
+        self.saved: set[int] = set()  # the storages that eager's autograd would keep
         self.tapes = [Tape()]  # the whole call's, then those of the functions and steps that are running
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # of new tensors, by id
         self.asked_requires_grad = False
@@ -71,14 +76,48 @@ class Recording:
             torch.set_autocast_cache_enabled(caching)
 
     def record(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any, *tags: str
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: Any,
+        *tags: str,
+        inner: Sequence[Tape] = (),
     ) -> None:
         used, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
         for tape in self.tapes[1:]:
             tape.note(used, made)
         self.tapes[-1].entries.append(
-            Entry(function, tuple(args), kwargs, made, frozenset(tags), self.m.course.place())
+            Entry(function, tuple(args), kwargs, made, frozenset(tags), self.m.course.place(), inner)
         )
+
+    def note_setting(self, change: Setter, key: tuple[Any, ...]) -> None:
+        self.changed_settings.setdefault((change.getter, *key), (change.setter, change.getter(*key)))
+
+    def cut(self) -> None:
+        """End the stretch of tape, for a link to follow."""
+        self.pieces.cut(self.tapes[0])
+        self._nodes = 0
+        if len(self.pieces.list) > MAX_PIECES:
+            self.refuse(f"calls its layers over {MAX_PIECES // 2} times", SCAN_REPAIR, self.m.course.last_loop)
+
+    def link(self, operation: str, operands: list[Any], function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """One of the operations that run between the parts of a chain."""
+        self.cut()
+        result = self.run(function, tuple(operands), {})
+        self.pieces.add(Linked(operation, operands, [result]))
+        return result
+
+    def tensor_for(self, number: Any, dtype: torch.dtype) -> torch.Tensor:
+        """The graph's input that holds a number."""
+        source = f"scalar({number.name if type(number) is Scalar else literal(number)}, {dtype})"
+        if source not in self.inputs:
+            entry = self.inputs[source] = Input(torch.zeros((), dtype=dtype, device="cpu"), [], [], False, False)
+            entry.fake = entry.new_fake(self.shapes)
+        return self.inputs[source].fake
+
+    def is_argument(self, source: Any) -> bool:
+        return type(source) is int and self.m.reads.root(source) in ("args", "kwargs")
 
     @contextlib.contextmanager
     def apart(self, inputs: Sequence[Any] = ()) -> Iterator[Tape]:

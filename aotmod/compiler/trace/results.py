@@ -15,12 +15,13 @@ from ...runtime.call.describe import qualified_name
 from ..python.overlay import MUTABLE
 from ..torch_api import symbolic
 from .recording import Recording
+from .scalars import Scalar
 
 Recipe = list[Any]
 
 
 class Results:
-    """``["tensor", n]`` stands for ``tensors[n]``, and ``["expr", e]`` holds a sympy expression."""
+    """``["tensor", n]`` stands for ``tensors[n]``, and ``["expr", e]`` holds a sympy expression or a scalar."""
 
     def __init__(self, r: Recording, result: Any) -> None:
         self.r = r
@@ -37,7 +38,7 @@ class Results:
         kind = type(value)
         if is_constant(value):
             return ["const", encode(value)]
-        if kind in symbolic.SYMBOLIC:
+        if kind in symbolic.SYMBOLIC or kind is Scalar:
             return ["expr", symbolic.expression(value)]
         if id(value) in self._recipes:
             return self._recipes[id(value)][0]

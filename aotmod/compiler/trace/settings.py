@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...runtime import torch_api as runtime_api
 from ..python import protocols
 from ..torch_api import callees
 from .recording import Recording
+from .tape import Setter
 
 
 def ask(r: Recording, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,28 +46,30 @@ def change(r: Recording, setter: Any, /, *args: Any) -> None:
     args = tuple(list(protocols.iterate(r.m, arg)) if type(arg) is list else r.m.host.fix(arg) for arg in args)
     if type(before := ask(r, getter, *args[:-1])) is list:
         r.m.overlay.current(before)
-    entry = functools.partial(_set, r, getter, setter)
+    entry = Setter(getter, setter, r.note_setting)
     entry(*args)
     r.record(entry, args, {}, None)
 
 
-def _set(r: Recording, getter: Any, setter: Any, *args: Any) -> None:
-    r.changed_settings.setdefault((getter, *args[:-1]), (setter, getter(*args[:-1])))
-    setter(*args)
-
-
 @contextlib.contextmanager
-def kept(r: Recording) -> Iterator[None]:
-    """Put back each setting that the block changes. It must have done so itself, unless it fails."""
+def restored(r: Recording) -> Iterator[None]:
+    """Put back each setting that the block changes."""
     around, r.changed_settings = r.changed_settings, {}
     try:
         yield
-        if any(getter(*key) != before for (getter, *key), (_, before) in r.changed_settings.items()):
-            r.refuse("changes one of torch's global settings")
     finally:
         for (_, *key), (setter, before) in r.changed_settings.items():
             setter(*key, before)
         r.changed_settings = around
+
+
+@contextlib.contextmanager
+def kept(r: Recording) -> Iterator[None]:
+    """The same, but the block must have done so itself, unless it fails."""
+    with restored(r):
+        yield
+        if any(getter(*key) != before for (getter, *key), (_, before) in r.changed_settings.items()):
+            r.refuse("changes one of torch's global settings")
 
 
 def enter_inference(r: Recording, block: Any) -> None:

@@ -1,7 +1,11 @@
-"""Decides which sizes, strides and ints are symbolic."""
+"""Decides which sizes, strides and numbers are symbolic."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +15,20 @@ from ...plan.constants import encode
 from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
+from ..python.following import InnerReads
 from ..python.machine import Machine
 from ..torch_api import symbolic
 from .choices import Choices, Restart
+from .scalars import Scalar, Scalars
 
 
 @dataclass
 class History:
-    """The sizes and ints of earlier calls, by path, and which of them have been seen to change."""
+    """The sizes and numbers of earlier calls, by path, and which of them have been seen to change."""
 
     dynamic: bool | None
-    seen: dict[str, int] = field(default_factory=dict)
+    siblings: list[Any] = field(default_factory=list)  # a few other layers of the same kind
+    seen: dict[str, Any] = field(default_factory=dict)
     varying: set[str] = field(default_factory=set)
     failures: set[Fallback] = field(default_factory=set)  # that no other choices have been able to avoid
 
@@ -37,65 +44,99 @@ class Shapes:
         self.reads, self.course, self.history, self.choices = machine.reads, machine.course, history, choices
         self.symbols = symbolic.Symbols()
         self.sources: dict[Any, list[Any]] = {}  # by sympy symbol: [read, "size" | "stride" | "value", dimension]
-        self.seen: dict[str, int] = {}
+        self.scalars = Scalars(self.reads, self.fix)
+        self.seen: dict[str, Any] = {}
         self.varying: dict[str, Any] = {}  # by path: its symbol, if it has one
         self.outside_graph: dict[Any, str] = {}  # symbols that may pick a slot or be written back, but no more
-        self._integers: dict[int, Any] = {}
+        self._possible_slots: dict[int, set[str]] = collections.defaultdict(set)  # the layer's own ints, by value
+        self._alike: dict[tuple[str, int], Any] = {}  # symbols, by their value and their path without its indices
+        self._in_child = False
         self._guards_placed = 0
         self._loops: dict[Any, tuple[str, int]] = {}
 
-    def _changed(self, path: str, value: int) -> bool:
+    @contextlib.contextmanager
+    def in_child(self) -> Iterator[None]:
+        """Sizes that differ only in a layer's index, as in a cache, share a symbol. No int is a slot here."""
+        self._in_child = True
+        try:
+            yield
+        finally:
+            self._in_child = False
+
+    def _outer(self, read: int) -> Any:
+        """For a child that is traced apart, exactly that is symbolic which is so in the parent."""
+        return self.reads.outer_value(read) if isinstance(self.reads, InnerReads) else None
+
+    def _changed(self, path: str, value: Any, outer: Any = None) -> bool:
         self.seen[path] = value
-        if path in self.history.varying or self.history.seen.get(path, value) != value:
+        is_symbolic = bool(getattr(symbolic.expression(outer), "free_symbols", None))
+        if is_symbolic or path in self.history.varying or self.history.seen.get(path, value) != value:
             self.varying[path] = None
         return path in self.varying
 
     def _symbol(self, path: str, value: int, *source: Any) -> Any:
-        number = self.symbols.add(value, is_size=source[1] != "value")
-        symbol = symbolic.expression(number)
-        self.sources[symbol] = list(source)
+        key = re.sub(r"\[\d+\]", "[]", path), value
+        if not (self._in_child and source[1] != "value" and key in self._alike):
+            self._alike[key] = self.symbols.add(value, is_size=source[1] != "value")
+            self.sources[symbolic.expression(self._alike[key])] = list(source)
         if path in self.varying:
-            self.varying[path] = symbol
-        return number
+            self.varying[path] = symbolic.expression(self._alike[key])
+        return self._alike[key]
 
-    def integer(self, read: int) -> Any:
-        if read not in self._integers:
-            path, value = self.reads.label(read), self.reads.values[read]
-            changed = self._changed(path, value)
-            wanted = (changed or path in self.choices.slots) and path not in self.choices.static
-            wanted = wanted and self.reads.list[read].guard != "const"
-            if wanted and self.choices.symbolic_ints and abs(value) < 2**62:
-                self.reads.guard(read, "kind", "int")
+    def number(self, read: int) -> Any:
+        """Guard an int or a float, and return it or its stand-in."""
+        reads, value, outer = self.reads, self.reads.values[read], self._outer(read)
+        if self._in_child and reads.list[read].step == "len" and not value:  # most are a module's hooks
+            reads.guard(read, "const", value)
+            return value
+        path, is_int = reads.label(read), type(value) is int
+        changed = self._changed(path, value, outer)
+        if self.choices.symbolic_ints and reads.list[read].guard != "const" and abs(value) < 2**62:
+            is_outers = type(outer) is Scalar and not outer.is_fixed
+            if not (changed and is_int) and (changed or is_outers or self._differs_by_layer(read)):
+                reads.guard(read, "kind", type(value).__name__)
+                return Scalar(self.scalars, value, read)
+            if (changed or path in self.choices.slots) and path not in self.choices.static:
+                reads.guard(read, "kind", "int")
                 value = self._symbol(path, value, read, "value", None)
                 if not changed or self.history.dynamic is False:
                     self.outside_graph[symbolic.expression(value)] = path
-            else:
-                self.reads.guard(read, "const", encode(value))
-            self._integers[read] = value
-        return self._integers[read]
+                return value
+        reads.guard(read, "const", encode(value))
+        if is_int and not self._in_child and is_attribute(reads.list, read) and reads.root(read) == "self":
+            self._possible_slots[value].add(path)
+        return value
+
+    def _differs_by_layer(self, read: int) -> bool:
+        reads, value = self.reads, self.reads.values[read]
+        if not self.history.siblings or reads.list[read].step not in ("item", "index") or reads.root(read) != "self":
+            return False
+        others = (reads.of_other(read, sibling) for sibling in self.history.siblings)
+        return any(type(other) is type(value) and other != value for other in others)
 
     def read_of(self, key: Any) -> int | None:
-        """The read that a symbolic int came from, if it has come unchanged."""
-        source = self.sources.get(symbolic.expression(key))
+        """The read that a stand-in for an int came from, if it has come unchanged."""
+        if type(key) is Scalar:
+            return key.read
+        source = self.sources.get(symbolic.expression(key)) if type(key) is torch.SymInt else None
         return source[0] if source and source[1] == "value" else None
 
     def note_slot(self, key: int) -> None:
         """A container was indexed by a plain int. If the layer holds that int, its siblings may hold others."""
-        held = [read for read, value in self._integers.items() if type(value) is int and value == key]
-        owned = {self.reads.label(r) for r in held if self.reads.root(r) == "self" and is_attribute(self.reads.list, r)}
-        if self.choices.symbolic_ints and owned - self.choices.slots:
-            self.choices.slots |= owned
+        if self.choices.symbolic_ints and not self._in_child and self._possible_slots[key] - self.choices.slots:
+            self.choices.slots |= self._possible_slots[key]
             self.course.end(Restart())
 
     def layout(self, read: int) -> tuple[list[Any], list[Any]]:
         """The sizes and strides that a tensor is traced with."""
         tensor, path = self.reads.values[read], self.reads.label(read)
         rank, allowed = tensor.dim(), self.choices.symbolic_sizes and self.history.dynamic is not False
-        is_argument = self.reads.root(read) in ("args", "kwargs")
+        outer = self._outer(read)
+        is_argument = outer is None and self.reads.root(read) in ("args", "kwargs")
         sizes: list[Any] = list(tensor.shape)
         for dim, size in enumerate(tensor.shape):
             name = f"{path}.size({dim - rank})"
-            changed = self._changed(name, size)
+            changed = self._changed(name, size, None if outer is None else outer.shape[dim])
             if allowed and changed and is_argument and not self.choices.changing:
                 self.choices.changing = True
                 self.course.end(Restart())
@@ -111,13 +152,17 @@ class Shapes:
             name, stride = f"{path}.stride({dim - rank})", strides[dim]
             if stride in products:
                 strides[dim] = products[stride]
-            elif stride and tensor.shape[dim] > 1 and (self._changed(name, stride) or has_symbols) and allowed:
-                strides[dim] = self._symbol(name, stride, read, "stride", dim)
+            elif stride and tensor.shape[dim] > 1:
+                changed = self._changed(name, stride, None if outer is None else outer.stride(dim))
+                if allowed and (changed or has_symbols):
+                    strides[dim] = self._symbol(name, stride, read, "stride", dim)
             if stride and tensor.shape[dim] > 1:
                 products[stride * tensor.shape[dim]] = strides[dim] * sizes[dim]
         return sizes, strides
 
     def fix(self, number: Any) -> Any:
+        if type(number) not in symbolic.SYMBOLIC:
+            return number.fix() if type(number) is Scalar else number
         value = symbolic.SYMBOLIC[type(number)](number)
         self.place_guards()
         return value
@@ -134,6 +179,9 @@ class Shapes:
         """The file, line and length of a loop that forced a changing size to be a constant."""
         fixed = (s for s in self.varying.values() if s in self._loops and self.symbols.simplest(s).is_Integer)
         return next(([*self._loops[symbol], self.symbols.hints[symbol]] for symbol in fixed), None)
+
+    def to_python(self, expr: Any) -> int | str:
+        return expr if type(expr) is int else symbolic.to_python(self.symbols.simplest(expr), self.names())
 
     def names(self) -> dict[Any, str]:
         """The symbols that a call must read. A size found equal to something is checked by its tensor's guard."""

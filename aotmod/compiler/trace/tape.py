@@ -35,6 +35,24 @@ class Entry(NamedTuple):
     results: Tensors
     tags: frozenset[str]  # for the nodes that it records
     place: Place
+    inner: Sequence[Tape] = ()  # the tapes that its function replays
+
+    @property
+    def is_setting(self) -> bool:
+        return type(self.function) is Setter
+
+
+@dataclass(frozen=True)
+class Setter:
+    """Changes one of torch's settings. ``before`` gets what it was, and how to put that back."""
+
+    getter: Any
+    setter: Any
+    before: Callable[..., None]
+
+    def __call__(self, *args: Any) -> None:
+        self.before(self, args[:-1])
+        self.setter(*args)
 
 
 @dataclass

@@ -4,57 +4,65 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from ...plan.errors import Fallback
-from ...plan.model import Computation, Plan
 from ...plan.paths import Call
 from ...runtime import interrupts
 from ...runtime.call.checks import current_state
 from ...runtime.run.randomness import same_random_state
 from ..python.course import Refusal
+from ..python.reads import Reads
 from .attempt import Attempt
-from .choices import Choices, Restart
+from .choices import Choices, Restart, Traced
 from .host import start_recording
+from .recording import Recording
 from .shapes import History
 
 log = logging.getLogger("aotmod")
 
 
-@dataclass
-class Traced:
-    """The plan for one call. A fallback plan has the guards under which tracing would fail again."""
-
-    plan: Plan
-    computation: Computation | None = None
-    inputs: list[torch.Tensor] = field(default_factory=list)
-    error: Exception | None = None  # what ended the trace, if that may be the user's own mistake
-
-
-def trace(call: Call, history: History, promote: bool) -> Traced:
+def trace(call: Call, history: History, promote: bool, flat: bool = False) -> Traced:
+    """Unless ``flat``, children that repeat are traced apart."""
     state = current_state()
-    choices = Choices(promote, changing=any(".size(" in path for path in history.varying))
+    choices = Choices(promote, flat, changing=any(".size(" in path for path in history.varying))
     with interrupts.held(), _tracing_state():
-        while True:
-            attempt = Attempt(start_recording(call, history, choices, state))
-            try:
-                plan, computation = attempt.run()
-                return Traced(plan, computation, [attempt.reads.values[read] for read in plan.inputs])
-            except Restart:
-                continue
-            except (Refusal, Exception) as failure:
-                log.debug("an attempt at a trace failed", exc_info=True)
-                if (fallback := _fallback(attempt, failure)) in history.failures or not _ask_for_less(attempt, failure):
-                    plan = attempt.guards()
-                    plan.fallback = fallback
-                    return Traced(plan, error=failure if isinstance(failure, Exception) else None)
-            finally:
-                attempt.r.release()
+        return _attempts(lambda: start_recording(Reads(call), history, choices, state, _trace_child), history)
+
+
+def _trace_child(reads: Callable[[], Reads], history: History, state: dict[str, Any], checkpointed: bool) -> Traced:
+    choices = Choices(promote=True, flat=True)
+
+    def start() -> Recording:
+        recording = start_recording(reads(), history, choices, state, _trace_child)
+        recording.checkpoints += checkpointed
+        return recording
+
+    traced = _attempts(start, history)
+    return dataclasses.replace(traced, inputs=[], error=None)
+
+
+def _attempts(start: Callable[[], Recording], history: History) -> Traced:
+    while True:
+        attempt = Attempt(start())
+        try:
+            return attempt.run()
+        except Restart:
+            continue
+        except (Refusal, Exception) as failure:
+            log.debug("an attempt at a trace failed", exc_info=True)
+            if (fallback := _fallback(attempt, failure)) in history.failures or not _ask_for_less(attempt, failure):
+                plan = attempt.guards()
+                plan.fallback = fallback
+                return Traced(plan, error=failure if isinstance(failure, Exception) else None)
+        finally:
+            attempt.r.release()
 
 
 def raise_eagers_error(call: Call, error: Exception) -> None:
@@ -78,10 +86,12 @@ def _tracing_state() -> Iterator[None]:
 def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
     """Give up one thing that may have caused the failure. False if there is nothing left to give up."""
     choices, sources = attempt.r.choices, attempt.r.shapes.sources.values()
-    is_error = isinstance(failure, Exception)
-    if (is_error or attempt.ran) and any(entry.promoted for entry in attempt.inputs.values()):
+    is_error, scalars = isinstance(failure, Exception), attempt.r.shapes.scalars.sources
+    if attempt.linking:
+        choices.flat = True
+    elif (is_error or attempt.ran) and any(entry.promoted for entry in attempt.inputs.values()):
         choices.promote = False
-    elif is_error and any(source[1] == "value" for source in sources):
+    elif is_error and choices.symbolic_ints and (scalars or any(source[1] == "value" for source in sources)):
         choices.symbolic_ints = False
     elif is_error and sources:
         choices.symbolic_sizes = False

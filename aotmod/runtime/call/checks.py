@@ -7,7 +7,7 @@ made from that value, admits its like from then on.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,9 +39,9 @@ def current_state() -> dict[str, Any]:
 CURRENT_GPU = "current GPU"  # a further entry in the state of some plans
 
 
-def device_state(computation: Computation) -> dict[str, int]:
+def device_state(computations: Iterable[Computation]) -> dict[str, int]:
     """A graph has an index in place of each plain "cuda". Asking for it starts CUDA, so other graphs do not."""
-    uses_gpu = any(device.startswith("cuda") for device in computation.accelerators())
+    uses_gpu = any(device.startswith("cuda") for each in computations for device in each.accelerators())
     return {CURRENT_GPU: torch.cuda.current_device()} if uses_gpu else {}
 
 

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from ...plan.paths import STEPS, builtin_base
+from ..run.layout import view_of
 from ..source import as_tuple, identifier
 from .guard_source import GuardWriter
 
@@ -31,10 +30,6 @@ def fill(container: Any, items: tuple[Any, ...]) -> None:
             base.__setitem__(container, key, value)
     else:
         (base.update if isinstance(container, set) else base.extend)(container, items)
-
-
-def view_of(base: torch.Tensor, size: Any, stride: Any, offset: int) -> torch.Tensor:
-    return base.as_strided(size, stride, base.storage_offset() + offset)
 
 
 HELPERS = {"make": make, "fill": fill, "view_of": view_of, "weak": weakref.ref, "builtin_base": builtin_base}

@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import keyword
-import re
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...plan import paths
@@ -22,7 +21,7 @@ from .checks import CURRENT_GPU
 KINDS: dict[str, type] = {
     str(kind.__name__).replace("ReferenceType", "weakref"): kind
     for kind in (
-        *(int, tuple, list, dict, set, frozenset, object, slice, property, staticmethod, classmethod),
+        *(int, float, tuple, list, dict, set, frozenset, object, slice, property, staticmethod, classmethod),
         *(collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, weakref.ref),
         *(types.FunctionType, types.MethodType, types.SimpleNamespace, types.MappingProxyType),
     )
@@ -34,16 +33,31 @@ STEP_HELPERS = {
 }
 
 
+@functools.cache
+def stepper(step: str) -> Callable[..., Any]:
+    """Takes a step, given the parent's value, the argument and the plan's objects."""
+    return eval(f"lambda parent, arg, objects: {paths.STEPS[step].source.format('parent', 'arg')}", dict(STEP_HELPERS))
+
+
+class _Names(dict[int, str]):
+    """The variable for each read that has been asked for."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(enumerate(paths.ROOTS))
+        self._reads = plan.reads
+
+    def __missing__(self, index: int) -> str:
+        stem = identifier(paths.label(self._reads, index).removeprefix("self."))
+        self[index] = f"{stem if stem[:1].isalpha() and not keyword.iskeyword(stem) else 'v' + stem}_{index}"
+        return self[index]
+
+
 class GuardWriter:
     """Names the plan's reads, and collects in ``namespace`` the constants that the source refers to."""
 
     def __init__(self, plan: Plan, namespace: dict[str, Any]) -> None:
-        self.plan, self.namespace = plan, namespace
+        self.plan, self.namespace, self.names = plan, namespace, _Names(plan)
         namespace.update({f"{name}_type": kind for name, kind in KINDS.items()})
-        self.names = list(paths.ROOTS)
-        for index in range(len(paths.ROOTS), len(plan.reads)):
-            stem = identifier(paths.label(plan.reads, index).removeprefix("self."))
-            self.names.append(f"{stem if stem[:1].isalpha() and not keyword.iskeyword(stem) else 'v' + stem}_{index}")
 
     def constant(self, encoded: Any) -> str:
         value = decode(encoded)
@@ -124,16 +138,14 @@ class GuardWriter:
             ]
             if loose:  # the stride of a dimension of size 1 means nothing
                 yield f"if {' or '.join(loose)}: return MISS"
+        for number, scalar in enumerate(plan.scalars):
+            yield f"n{number} = {self.names[scalar] if isinstance(scalar, int) else scalar}"
         if plan.conditions:
             yield f"if not ({' and '.join(f'({condition})' for condition in plan.conditions)}): return MISS"
         if CURRENT_GPU in plan.state:
             gpu = f"torch.cuda.is_available() and torch.cuda.current_device() == {plan.state[CURRENT_GPU]:d}"
             yield f"if not ({gpu}): return MISS"
         if plan.mutated or plan.copied:
-            written = [self.names[index] for index in (*plan.mutated, *plan.copied)]
+            written = dict.fromkeys(self.names[index] for index in (*plan.mutated, *plan.copied))
             others = as_tuple(name for name in names if name not in written)
             yield f"if {'not ' * plan.overlapping}overlap({as_tuple(written)}, {others}): return MISS"
-
-    def used_by(self, lines: Iterable[str]) -> set[int]:
-        words = set(re.findall(r"\w+", "\n".join(lines)))
-        return {index for index, name in enumerate(self.names) if name in words}

@@ -30,14 +30,15 @@ def stable_reads(plan: Plan) -> list[int]:
     return sorted(stable)
 
 
-def install(namespace: dict[str, Any], plan: Plan, exported: list[int]) -> Callable[[int], None]:
+def install(
+    namespace: dict[str, Any], plan: Plan, gather: Any, stable: list[int], exported: list[int]
+) -> Callable[[int], None]:
     """Define ``held`` and ``gather_again`` for a generated call. Returns a function that forgets one owner."""
-    gather, stable = namespace["gather"], stable_reads(plan)
-    rewrites_itself = any(effect[1][0] == "read" and effect[1][1] in stable for effect in plan.effects)
+    position = {index: i for i, index in enumerate(stable)}
+    rewrites_itself = any(effect[1][0] == "read" and effect[1][1] in position for effect in plan.effects)
     if loader.support is None or rewrites_itself:
         namespace.update(held=gather, gather_again=lambda fn, self: None)
         return lambda owner: None
-    position = {index: i for i, index in enumerate(stable)}
     steps = [
         (
             _KINDS.index(STEPS[read.step].native if read.step in STEPS else read.step),

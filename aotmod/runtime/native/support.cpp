@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "call.h"
 #include "held.h"
+#include "steps.h"
 
 namespace aotmod {
 
@@ -84,6 +85,7 @@ PyObject* impl_address(PyObject*, PyObject* tensor) {
 PyMODINIT_FUNC PyInit_aotmod_support() {
   static PyMethodDef methods[] = {{"bind_run", aotmod::bind_run, METH_O, nullptr},
                                   {"hold", PyCFunction(aotmod::hold), METH_FASTCALL, nullptr},
+                                  {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},
                                   {"direct_call", PyCFunction(aotmod::direct_call), METH_FASTCALL, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};

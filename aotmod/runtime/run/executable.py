@@ -26,8 +26,8 @@ class Executable:
     """``run(inputs)`` gives the outputs, with an autograd node behind them in training."""
 
     def __init__(self, build: Build) -> None:
-        self.build = build
-        computation = build.computation
+        self.build, computation = build, build.computation
+        self._output_count = computation.output_count
         self.kernels = load_programs(build)
         for name in build.programs.keys() - {"forward", "backward"}:
             loop.register_step(name, self.kernels[name], build.programs[name])
@@ -37,9 +37,13 @@ class Executable:
             differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
         )
 
+    def bare(self, inputs: list[Any]) -> Sequence[Any]:
+        """The outputs, with no autograd node."""
+        return self.kernels["forward"](inputs)[: self._output_count]
 
-def accepts(build: Build, symbols: Sequence[int]) -> bool:
-    return all(evaluate(guard, number_symbols(symbols)) for guard in build.guards())
+
+def accepts(guards: Sequence[str], symbols: Sequence[int]) -> bool:
+    return all(evaluate(guard, number_symbols(symbols)) for guard in guards)
 
 
 def wrapper_namespace() -> dict[str, Any]:

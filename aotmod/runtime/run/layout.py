@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from .. import torch_api
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
     """How many elements of memory a tensor stretches over."""
     return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride))
+
+
+def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether a tensor's elements fill the memory that it stretches over, once each."""
+    return span(size, stride) == math.prod(size) and all(step or n < 2 for n, step in zip(size, stride))
 
 
 def memory_order(strides: Sequence[int]) -> list[int] | None:
@@ -28,6 +34,10 @@ def lay_out(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
     if (permuted := tensor.permute(order)).is_contiguous():
         return tensor
     return permuted.contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def view_of(base: torch.Tensor, size: Any, stride: Any, offset: int) -> torch.Tensor:
+    return base.as_strided(size, stride, base.storage_offset() + offset)
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,18 +22,21 @@ _DONE = ("aten.copy_.default", sealed.EFFECT)  # what the kernels of a forward h
 _USE_ORIGINAL = "Use the original module for this step."
 
 
-def raise_own_error(computation: Computation, inputs: list[Any]) -> None:
-    """Run the forward as far as ATen's error, with eager's random numbers, but with no update and no effect.
+def forward_only(computation: Computation, inputs: list[Any]) -> list[Any] | None:
+    """The outputs, with eager's random numbers, but with no update and no effect.
 
-    Returns if there is none before the first of the user's operators, which must not run again.
+    It stops at the first of the user's operators, which must not run again. Then there may be none.
     """
-    values = dict(enumerate(inputs))
-    nodes = graphs.numbered(computation.graph).items()
-    forward = (item for item in nodes if "backward" not in item[1][3] and item[1][0] not in _DONE)
+    values, graph = dict(enumerate(inputs)), computation.graph
+    forward = (item for item in graphs.numbered(graph).items() if "backward" not in item[1][3])
     with torch.no_grad(), torch_api.no_autocast():
-        for index, node in itertools.takewhile(lambda item: not graphs.is_users(item[1][0]), forward):
-            if all(used in values for used in graphs.operands(node)):
+        for index, node in forward:
+            if node[0] not in _DONE and graphs.is_users(node[0]):
+                return None
+            if node[0] not in _DONE and all(used in values for used in graphs.operands(node)):
                 values[index] = graphs.call(node, values)
+    outputs = ["list", *graph.outputs[: computation.output_count]]
+    return graphs.argument(outputs, values) if values.keys() >= set(graphs.references(outputs)) else None
 
 
 def partial_backward(

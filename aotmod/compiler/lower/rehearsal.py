@@ -1,0 +1,44 @@
+"""Finds the inputs that each part of a whole model gets in a call, for its check."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from ...plan.model import Part, Plan
+from ...runtime.run import chain
+from ...runtime.run.executable import Executable
+from ...runtime.run.layout import copy_exactly
+from .backends import neutral_state
+from .stand_ins import StandIns
+
+log = logging.getLogger("aotmod")
+
+
+class Rehearsal:
+    """``parts`` must hold the earlier ones by the time that a part is asked for."""
+
+    def __init__(self, plan: Plan, inputs: list[Any], parts: dict[Part, Executable]) -> None:
+        self._plan, self._values, self._parts = plan, list(inputs), parts
+        self._done, self._failed = 0, False
+
+    def inputs(self, part: Part) -> list[Any]:
+        """Those of its first call. None are to be had after a part that raises."""
+        links = self._plan.links
+        position = list(map(self._plan.part_of, links)).index(part)
+        try:
+            with neutral_state():
+                chain.rehearse(self._plan, links[self._done : position], self._values, self._parts.get, _quietly)
+        except Exception:
+            log.debug("a rehearsal failed", exc_info=True)
+            self._failed = True
+        self._done = len(links) if self._failed else position
+        return [] if self._failed else [self._values[slot] for slot in links[position].slots]
+
+
+def _quietly(executable: Executable, inputs: list[Any]) -> Any:
+    computation = executable.build.computation
+    for index in computation.mutated:
+        inputs[len(computation.graph.hints) + index] = copy_exactly(inputs[len(computation.graph.hints) + index])
+    with StandIns():
+        return executable.bare(inputs)

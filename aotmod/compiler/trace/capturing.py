@@ -1,0 +1,64 @@
+"""Has AOTAutograd capture a stretch of tape as a computation."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+import torch
+
+from ...runtime.torch_api import storage_id
+from ..graph.capture import Captured, capture
+from . import settings
+from .aliases import Aliases
+from .inputs import Input
+from .pieces import Stretch
+from .recording import Recording
+from .tape import Tape, Tensors
+
+
+def capture_stretch(
+    r: Recording, stretch: Stretch, inputs: Sequence[Input], copied: Sequence[int], tensors: Tensors, aliases: Aliases
+) -> Captured:
+    """Its outputs are what ``aliases`` takes of the tensors, and then the new values of the ``copied`` inputs."""
+
+    def function(*given: torch.Tensor) -> Tensors:
+        given = tuple(tensor.clone() if index in copied else tensor for index, tensor in enumerate(given))
+        replay = r.replay([entry.fake for entry in inputs], given)
+        with settings.restored(r):
+            replay.run(Tape([*stretch.settings, *stretch.entries]))
+        return [*aliases.take(replay.value(tensors)), *(given[index] for index in copied)]
+
+    with r.symbols.faking():
+        fakes = [entry.new_fake(r.shapes) for entry in inputs]
+        for index in copied:
+            fakes[index] = fakes[index].clone().detach().requires_grad_(fakes[index].requires_grad)
+    r.regions = []
+    captured = capture(function, fakes, r.symbols, prune=True)
+    computation, nodes = captured.computation, captured.computation.graph.nodes
+    computation.settings = [r.state["default dtype"], r.state["deterministic"]]
+    keys = {node[1][0] for node in nodes if node[0].startswith("aotmod.loop")}
+    computation.steps = {key: body for bodies in r.bodies for key, body in bodies.items() if key in keys}
+    return captured
+
+
+def complete_backward(
+    r: Recording, captured: Captured, inputs: Sequence[Input], user_backwards: int, may_change: Container[int]
+) -> None:
+    """``may_change`` are the inputs that may be overwritten after the computation, where eager would allow it."""
+    if (computation := captured.computation).differentiable:
+        computation.regions = [
+            {role: [captured.numbers.get(name or "") for name in names] for role, names in region.items()}
+            for region in r.regions
+        ]
+        if sum(bool(region["results"]) for region in computation.regions) < user_backwards:
+            computation.regions.append({})  # one is a scan's, or left no trace in the graph
+        computation.unsaved = [
+            position
+            for position, index in enumerate(captured.inputs)
+            if index in may_change and position not in computation.mutated
+            if storage_id(inputs[index].fake) not in r.saved
+        ]
+
+
+def forward_size(captured: Captured) -> int:
+    return sum("backward" not in node[3] for node in captured.computation.graph.nodes)

@@ -1,0 +1,242 @@
+"""Takes over the calls of repeated children. One is traced apart, and its plan is applied to each that it fits."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...plan import paths
+from ...plan.constants import MISSING
+from ...plan.model import TensorRead
+from ...plan.paths import Call
+from ...runtime import torch_api as runtime_api
+from ...runtime.call import effect_source
+from ...runtime.call.checks import current_state
+from ...runtime.call.guard_source import STEP_HELPERS, GuardWriter
+from ...runtime.run import graphs
+from ...runtime.run.layout import view_of
+from ...runtime.source import SIZE_NAMES, evaluate, function_source, run_source
+from ..python.following import Follower, InnerReads, Unfit
+from ..python.machine import DEFINITIONS, Native
+from ..python.reads import Reads
+from ..torch_api import symbolic
+from . import inputs
+from .choices import Layer, Traced
+from .pieces import Called, Linked
+from .recording import Recording
+from .scalars import Scalar
+from .shapes import History
+
+SHARED_CALLS, SHARED_SIZE = 3, 8  # a module of so many modules that is called so often counts as repeated too
+SIBLINGS = 4  # from each end of a stack, to compare numbers with
+
+log = logging.getLogger("aotmod")
+
+TraceInside = Callable[[Callable[[], Reads], History, dict[str, Any], bool], Traced]
+
+
+class Children:
+    def __init__(self, r: Recording, trace: TraceInside) -> None:
+        self.r, self._trace = r, trace
+        self._calls: collections.Counter[int] = collections.Counter()
+        self._sizes: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
+        self._replays: dict[int, _Replay] = {}
+
+    def note(self, module: nn.Module) -> None:
+        """The run has reached a module. The outermost comes first."""
+        kinds, layers = self.r.choices.kinds, {}
+        for child in () if module in kinds else kinds.repeated(module):
+            self.r.choices.layers[id(child)] = layer = layers.setdefault(kinds.of(child), Layer())
+            layer.modules.append(child)
+
+    def call(self, fn: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result, or MISSING if the function must run in place."""
+        r, forward = self.r, paths.lookup(module.__class__, "forward")
+        is_forward = fn is forward or fn is getattr(forward, "__wrapped__", None)
+        if not is_forward or r.tapes[1:] or r.devices or r.m.outside.read_of(module) is None:
+            return MISSING
+        if not (layer := r.choices.layers.get(id(module))):
+            self._count(module, fn is forward)
+        if not layer or layer.in_place:
+            return MISSING
+        r.demote()
+        call, state = Call(fn, module, args, kwargs), self._state()
+        with r.shapes.in_child():
+            plans = layer.plans[repr(state), bool(r.checkpoints)]
+            found = next(filter(None, (self._fit(traced, call) for traced in reversed(plans))), None)
+            if not found and (traced := self._trace_apart(layer, call, state)):
+                plans.append(traced)
+                found = self._fit(traced, call)
+            layer.in_place = not found
+            return self._run(found) if found else MISSING
+
+    def _count(self, module: nn.Module, is_call: bool) -> None:
+        self._calls[id(module)] += is_call
+        if self._calls[id(module)] == SHARED_CALLS and self.r.choices.kinds.size(module) >= SHARED_SIZE:
+            self.r.choices.layers[id(module)] = Layer([module])
+            self.r.restart()
+
+    def _state(self) -> dict[str, Any]:
+        return current_state() | {"inference mode": self.r.state["inference mode"] or bool(self.r.inference_blocks)}
+
+    def _trace_apart(self, layer: Layer, call: Call, state: dict[str, Any]) -> Traced | None:
+        r, examples = self.r, {}
+
+        def example(fake: torch.Tensor) -> torch.Tensor:
+            return examples[id(fake)] if id(fake) in examples else examples.setdefault(id(fake), inputs.example(fake))
+
+        def start() -> Reads:
+            attempts.append(InnerReads(r.m, call, example))
+            return attempts[-1]
+
+        attempts: list[InnerReads] = []
+        history = History(None, siblings=layer.modules[:SIBLINGS] + layer.modules[-SIBLINGS:])
+        try:
+            traced = self._trace(start, history, state, bool(r.checkpoints))
+        except Unfit:
+            traced = None
+        r.m.course.check()
+        return None if not traced or attempts[-1].failed or traced.plan.fallback else traced
+
+    def _fit(self, traced: Traced, call: Call) -> _Application | None:
+        application = _Application(self.r, traced, call)
+        try:
+            misfit = application.misfit(self._sizes)
+        except (Unfit, Exception) as error:  # a step that cannot be taken
+            self.r.m.course.check()
+            misfit = repr(error)
+        if misfit:
+            log.debug("a plan for %s does not fit, because of %s", type(call.owner).__name__, misfit)
+        return None if misfit else application
+
+    def _run(self, application: _Application) -> Any:
+        traced = application.traced
+        if id(traced) not in self._replays:
+            self._replays[id(traced)] = _Replay(self.r, traced)
+        return self._replays[id(traced)].run(application)
+
+
+class _Application:
+    """A child's plan at one call. Its guards are checked on the parent's stand-ins, and so become the parent's."""
+
+    def __init__(self, r: Recording, traced: Traced, call: Call) -> None:
+        self.r, self.traced, self.plan, self.call = r, traced, traced.plan, call
+        self.follower = Follower(r.m, call, self.plan.reads, self.plan.objects)
+        self.scope: dict[str, Any] = {}
+        self._sizes: dict[str, Any] = {}
+
+    def misfit(self, sizes: dict[Any, dict[str, Any]]) -> str:
+        """What keeps the plan from fitting, if anything. ``sizes`` remembers symbolic arithmetic, which is slow."""
+        plan, value, holds = self.plan, self.follower.value, self.follower.holds
+        for index in (index for index in range(len(plan.reads)) if not holds(index)):
+            return paths.label(plan.reads, index)
+        groups = (*plan.distinct, [tensor.read for tensor in plan.tensors])
+        if any(len({id(value(read)) for read in group}) < len(group) for group in groups) or self._overlaps():
+            return "an object that it is given twice"
+        for name, (read, source, dim) in plan.symbols.items():
+            number = value(read) if source == "value" else getattr(value(read), source)(dim)
+            self.scope[name] = number.fix() if type(number) is Scalar else number
+        self._sizes = sizes[(id(plan), *map(symbolic.expression, self.scope.values()))]
+        for tensor in (tensor for tensor in plan.tensors if not self._matches(tensor)):
+            return paths.label(plan.reads, tensor.read)
+        if plan.scalars:
+            self._compute_scalars()
+        return next((c for c in plan.conditions if not (evaluate(c, self.scope) if plan.scalars else self.size(c))), "")
+
+    def size(self, text: Any) -> Any:
+        if text not in self._sizes:
+            found = evaluate(text, self.scope)
+            self._sizes[text] = bool(found) if type(found) is torch.SymBool else found
+        return self._sizes[text]
+
+    def _matches(self, read: TensorRead) -> bool:
+        fake, spec = self.follower.value(read.read), read.spec
+        kind = self.r.m.class_of(fake) is nn.Parameter, str(fake.dtype), str(fake.device), fake.dim()
+        if kind != (read.parameter, spec.dtype, spec.device, len(spec.size)) or not inputs.is_plain(fake):
+            return False
+        pairs = [*zip(fake.shape, spec.size)]
+        pairs += [pair for n, pair in zip(spec.size, zip(fake.stride(), spec.stride)) if n != 1]
+        return read.requires_grad in (None, fake.requires_grad) and all(self._equals(*pair) for pair in pairs)
+
+    def _equals(self, number: Any, wanted: Any) -> bool:
+        wanted = self.size(wanted)
+        if symbolic.expression(number) == symbolic.expression(wanted):
+            return True
+        return symbolic.hint(number) == symbolic.hint(wanted) and bool(number == wanted)
+
+    def _overlaps(self) -> bool:
+        if not (written := (*self.plan.mutated, *self.plan.copied)):
+            return False
+        storages = {t.read: runtime_api.storage_id(self.follower.value(t.read)) for t in self.plan.tensors}
+        counts = collections.Counter(storages.values())
+        return any(counts[storages[read]] > 1 for read in written)
+
+    def _compute_scalars(self) -> None:
+        m = self.r.m
+        functions = {name: functools.partial(m.call, f) if callable(f) else f for name, f in vars(math).items()}
+        self.scope |= {"math": types.SimpleNamespace(**functions), "type": m.class_of, "scalar": self.r.tensor_for}
+        self.scope |= {"repr": functools.partial(m.call, repr), "int": int, "float": float}
+        for index, source in enumerate(self.plan.scalars):
+            number = self.follower.value(source) if isinstance(source, int) else evaluate(source, self.scope)
+            self.scope[f"n{index}"] = self.r.shapes.scalars.of(number) if m.host.is_symbol(number) else number
+
+    def outputs(self) -> list[torch.Tensor]:
+        """Call the child's computation."""
+        r, plan, computation = self.r, self.plan, self.traced.computations[self.plan.build]
+        given = [self.follower.value(i) if isinstance(i, int) else evaluate(i, self.scope) for i in plan.inputs]
+        for place, read in enumerate(plan.inputs):
+            if read in plan.copied:
+                given[place] = r.link("clone", [given[place]], torch.clone)
+        r.cut()
+        outputs = [
+            r.symbols.tensor(
+                *([self.size(n) for n in ns] for ns in (spec.size, spec.stride)), graphs.dtype_of(spec), spec.device
+            )
+            for spec in self.traced.outputs
+        ]
+        if computation.differentiable:
+            with r.symbols.faking():
+                outputs = list(Called.apply(outputs, computation.differentiable, *given))
+        torch.autograd.graph.increment_version([given[index] for index in computation.mutated])
+        r.pieces.computations[plan.build] = computation
+        r.pieces.layers.setdefault(plan.build, []).append(r.m.reads.label(r.m.outside.read_of(self.call.owner) or 0))
+        r.pieces.add(Linked(plan.build, [*(self.scope[name] for name in plan.build_symbols), *given], outputs))
+        return outputs
+
+
+class _Replay:
+    """The source that replays a plan's writes and rebuilds its result, run by the parent's machine."""
+
+    def __init__(self, r: Recording, traced: Traced) -> None:
+        self.r, plan = r, traced.plan
+        namespace = {**STEP_HELPERS, **effect_source.HELPERS, **SIZE_NAMES, "__name__": DEFINITIONS}
+        namespace |= {name: Native(namespace[name]) for name in ("make", "builtin_base")}
+        namespace |= {"fill": Native(self._fill), "view_of": Native(self._view)}
+        writer = GuardWriter(plan, namespace)
+        lines = list(effect_source.effect_lines(writer))
+        self._reads = list(writer.names)
+        self._numbers = [*plan.symbols, *(f"n{index}" for index in range(len(plan.scalars)))]
+        names = [*writer.names.values(), *self._numbers, *(f"out{index}" for index in range(len(traced.outputs)))]
+        self._function = run_source(function_source(f"replay({', '.join(names)})", lines), "replay", namespace)[
+            "replay"
+        ]
+
+    def run(self, application: _Application) -> Any:
+        values = [*map(application.follower.value, self._reads), *map(application.scope.get, self._numbers)]
+        return self.r.m.call(self._function, *values, *application.outputs())
+
+    def _fill(self, container: Any, items: tuple[Any, ...]) -> None:
+        effect_source.fill(self.r.m.overlay.changing(container), items)
+
+    def _view(self, base: torch.Tensor, size: Any, stride: Any, offset: Any) -> torch.Tensor:
+        if base.requires_grad and not torch.is_grad_enabled():  # a link runs in the grad mode of the whole call
+            base = self.r.link("detach", [base], torch.detach)
+        return self.r.link("view", [base, offset, *size, *stride], lambda *_: view_of(base, size, stride, offset))

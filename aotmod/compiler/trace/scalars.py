@@ -1,0 +1,117 @@
+"""Floats that change, and numbers that differ from layer to layer. Each call computes them again, in Python.
+
+A scalar enters a graph only as an operand of arithmetic, in a 0-d tensor. Any other use fixes its value.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...plan.constants import encode
+from ..python.reads import Reads
+from ..torch_api import symbolic
+
+_Text = tuple[str, Sequence[Any]]  # a template, and its operands
+
+
+class Scalar:
+    """``name`` is what a plan calls it, and ``read`` is where it came from, if it has come unchanged."""
+
+    def __init__(self, scalars: Scalars, value: int | float, source: int | _Text) -> None:
+        self.scalars, self.value, self.is_fixed = scalars, value, False
+        self.name, self.read = f"n{len(scalars.sources)}", source if isinstance(source, int) else None
+        scalars.sources.append(source)
+
+    def fix(self) -> Any:
+        if self.read is not None:
+            self.scalars.reads.guard(self.read, "const", encode(self.value))
+        elif not self.is_fixed:
+            self.scalars.assumed.append((f"repr({self.name}) == '{self.value!r}'", ()))
+        self.is_fixed = True
+        return self.value
+
+    def __index__(self) -> int:
+        return operator.index(self.fix())
+
+    def __bool__(self) -> bool:
+        return self.scalars.compute(operator.ne, "{} != {}", self, 0)
+
+
+def _add_method(name: str, function: Callable[..., Any], template: str, reflected: bool = False) -> None:
+    def method(self: Scalar, *others: Any) -> Any:
+        if not all(type(other) in (int, float, Scalar, *symbolic.SYMBOLIC) for other in others):
+            return NotImplemented
+        return self.scalars.compute(function, template, *((*others, self) if reflected else (self, *others)))
+
+    setattr(Scalar, f"__{name}__", method)
+
+
+for _name, _sign in zip("add sub mul truediv floordiv mod pow".split(), "+ - * / // % **".split()):
+    _add_method(_name, getattr(operator, _name), f"{{}} {_sign} {{}}")
+    _add_method(f"r{_name}", getattr(operator, _name), f"{{}} {_sign} {{}}", reflected=True)
+for _name, _sign in zip("lt le eq ne ge gt".split(), "< <= == != >= >".split()):
+    _add_method(_name, getattr(operator, _name), f"{{}} {_sign} {{}}")
+for _name in ("floor", "ceil", "trunc"):
+    _add_method(_name, getattr(math, _name), f"math.{_name}({{}})")
+_add_method("neg", operator.neg, "-{}")
+_add_method("abs", abs, "abs({})")
+
+# Each gives a float, or raises.
+FUNCTIONS = [getattr(math, name) for name in "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh pow".split()]
+
+
+def literal(number: int | float) -> str:
+    text = repr(number).replace("inf", "math.inf").replace("nan", "math.nan")
+    return f"({text})" if text[0] == "-" else text
+
+
+def value_of(number: Any) -> Any:
+    return number.value if type(number) is Scalar else symbolic.hint(number)
+
+
+class Scalars:
+    """``fix`` fixes any kind of number."""
+
+    def __init__(self, reads: Reads, fix: Callable[[Any], Any]) -> None:
+        self.reads, self._fix = reads, fix
+        self.sources: list[int | _Text] = []
+        self.assumed: list[_Text] = []
+
+    def of(self, number: Any) -> Scalar:
+        return number if type(number) is Scalar else Scalar(self, value_of(number), ("{}", [number]))
+
+    def compute(self, function: Callable[..., Any], template: str, *operands: Any) -> Any:
+        """A scalar, or for a comparison, its answer with a guard."""
+        try:
+            value = function(*map(value_of, operands))
+        except (ArithmeticError, ValueError, TypeError):
+            value = None
+        is_known = all(type(each) in (int, float) or getattr(each, "is_fixed", False) for each in operands)
+        if is_known or type(value) not in (bool, int, float):
+            return function(*map(self._fix, operands))
+        if type(value) is bool:
+            self.assumed.append((template if value else f"not {template}", operands))
+            return value
+        result = Scalar(self, value, (template, operands))
+        if function is operator.pow:  # the only one whose type depends on its operands' values
+            self.assumed.append((f"type({result.name}) is {type(value).__name__}", ()))
+        return result
+
+    def to_python(self, size_text: Callable[[Any], Any]) -> tuple[list[int | str], list[str]]:
+        """A read or an expression for each scalar, and the conditions on them."""
+
+        def operand(number: Any) -> str:
+            if type(number) is Scalar:
+                return number.name
+            if type(number) in symbolic.SYMBOLIC:
+                return f"({size_text(symbolic.expression(number))})"
+            return literal(number)
+
+        def write(text: _Text) -> str:
+            return text[0].format(*map(operand, text[1]))
+
+        sources = [source if isinstance(source, int) else write(source) for source in self.sources]
+        return sources, list(dict.fromkeys(map(write, self.assumed)))

@@ -1,0 +1,137 @@
+"""While a module's own Python runs eagerly, sends the calls of its descendants to compiled code.
+
+The descendants stay the very objects that they are. For the length of the call each is lent the attribute through which
+torch lets a compiler take ``Module.__call__``. What it leads to runs eagerly in any other thread.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..plan.paths import lookup
+from ..repeats import is_torchs_leaf
+from ..runtime import torch_api
+
+
+class _Scope(NamedTuple):
+    sites: dict[int, Any]  # by the id of a module. That of one which is only passed through is None.
+    warned: bool  # of the eager call that this is for
+    again: Callable[[Callable[[], Any]], Any]  # runs a function in the same scope
+
+
+_NO_SCOPE = _Scope({}, False, lambda function: function())
+_scope = contextvars.ContextVar("children", default=_NO_SCOPE)
+_loans: collections.Counter[tuple[int, str]] = collections.Counter()
+_lock = threading.RLock()
+
+
+def run_inside(module: nn.Module, site_of: Callable[[type], Any], warned: bool, function: Callable[[], Any]) -> Any:
+    around = _scope.get()
+    is_known = id(module) in around.sites
+    if not module._modules or (is_known and around.warned >= warned):
+        return function()
+    sites, lent = ({}, []) if is_known else _descendants(module, site_of)
+
+    def again(later: Callable[[], Any]) -> Any:
+        return around.again(lambda: run_inside(module, site_of, warned, later))
+
+    token = _scope.set(_Scope(around.sites | sites if sites else around.sites, warned or around.warned, again))
+    try:
+        with _lending(lent, torch_api.COMPILED_CALL, _call):
+            return function()
+    finally:
+        _scope.reset(token)
+
+
+def is_excused(module: Any) -> bool:
+    """Whether it is only compiled for the sake of a module that has had its warning."""
+    scope = _scope.get()
+    return scope.warned and scope.sites.get(id(module)) is not None
+
+
+def _descendants(root: nn.Module, site_of: Callable[[type], Any]) -> tuple[dict[int, Any], list[nn.Module]]:
+    sites: dict[int, Any] = {id(root): None}
+    lent, pending = [], [root]
+    while pending:
+        for child in pending.pop()._modules.values():
+            if child is None or id(child) in sites or _is_compiled(child):
+                continue
+            pending.append(child)
+            sites[id(child)] = site = site_of(type(child)) if _gains(child) else None
+            if site:
+                lent.append(child)
+                if id(child) not in site.callees:
+                    site.layers[id(child)] = child
+    return sites, lent
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """By the user, with aotmod or with torch."""
+    compiler = getattr(getattr(type(module), "forward"), "__globals__", {}).get("__name__")  # noqa: B009
+    is_ours = hasattr(type(module), "__aotmod_site__") or compiler == "aotmod.twin"
+    return is_ours or vars(module).get(torch_api.COMPILED_CALL) not in (None, _call) or "_orig_mod" in module._modules
+
+
+def _gains(module: nn.Module) -> bool:
+    """An activation gains nothing alone, and a recurrent layer would be unrolled."""
+    forward = lookup(type(module), "forward")
+    if type(forward) is not types.FunctionType or forward is nn.Module.forward:
+        return False
+    return not is_torchs_leaf(module) or (bool(module._parameters) and not isinstance(module, nn.RNNBase))
+
+
+@contextlib.contextmanager
+def _lending(modules: list[nn.Module], name: str, function: Any) -> Iterator[None]:
+    with _lock:
+        for module in modules:
+            _loans[id(module), name] += 1
+            vars(module).setdefault(name, function)
+    try:
+        yield
+    finally:
+        with _lock:
+            for module in modules:
+                if left := _loans.pop((id(module), name)) - 1:
+                    _loans[id(module), name] = left
+                elif getattr(found := vars(module).get(name), "func", found) in (_call, _forward):
+                    del vars(module)[name]
+
+
+def _call(*args: Any, **kwargs: Any) -> Any:
+    module = torch_api.module_being_called()
+    state, plainly = vars(module), getattr(module, torch_api.PLAIN_CALL)
+    if not (any(torch_api.GLOBAL_HOOKS) or any(map(state.get, torch_api.OWN_HOOK_NAMES)) or "forward" in state):
+        return _forward(module, *args, **kwargs)
+    with _lending([module], "forward", functools.partial(_forward, module)):  # its hooks stay Python, around that
+        return plainly(*args, **kwargs)
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    scope = _scope.get()
+    site, forward = scope.sites.get(id(module)), type(module).forward
+    if site and torch_api.around_recomputation(functools.partial(_Again.around, scope)):
+        return site.call(forward, module, args, kwargs)
+    return forward(module, *args, **kwargs)
+
+
+class _Again(NamedTuple):
+    """A checkpoint must recompute with the kernels that its forward ran, although the eager call is over by then."""
+
+    scope: _Scope
+    function: Callable[..., Any]
+
+    @staticmethod
+    def around(scope: _Scope, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if type(function) is _Again else _Again(scope, function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.scope.again(functools.partial(self.function, *args, **kwargs))

@@ -1,0 +1,79 @@
+"""Finds the modules that a model repeats."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any
+
+from torch import nn
+
+STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+MANY = 64  # of a kind of module that is too small to be worth a call of its own otherwise
+
+
+def is_callable_layer(module: nn.Module) -> bool:
+    return module.__class__.forward is not nn.Module.forward
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def is_torchs_leaf(module: nn.Module) -> bool:
+    """Such as a Linear or a ReLU: one operator, or little more."""
+    return not module._modules and module.__class__.__module__.startswith("torch.nn.")
+
+
+class Kinds:
+    """Modules are of one kind if they have the same class, weights of the same shapes, and children of one kind."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Any, int] = {}
+        self._kinds: dict[int, int] = {}  # by the id of a module
+        self._sizes: list[int] = []  # by kind: how many modules one is made of
+        self._is_stage: dict[int, bool] = {}
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._kinds
+
+    def of(self, module: nn.Module) -> int:
+        if id(module) not in self._kinds:
+            self._kinds[id(module)] = 0  # in case it is its own descendant
+            weights = (weight for weight in module._parameters.values() if weight is not None)
+            shapes = tuple(None if nn.parameter.is_lazy(weight) else weight.shape for weight in weights)
+            children = tuple(map(self.of, module.children()))
+            if (key := (id(module.__class__), shapes, children)) not in self._numbers:
+                self._numbers[key] = len(self._sizes)
+                self._sizes.append(1 + sum(self._sizes[kind] for kind in children if self._sizes))
+            self._kinds[id(module)] = self._numbers[key]
+        return self._kinds[id(module)]
+
+    def size(self, module: nn.Module) -> int:
+        return self._sizes[self.of(module)]
+
+    def repeated(self, root: nn.Module) -> list[nn.Module]:
+        """The outermost descendants whose kind recurs, but for stages, in which it is the layers that count."""
+        stacked, groups = set(), collections.defaultdict(list)
+        for module in root.modules():
+            stacked.update(map(id, module.children()) if isinstance(module, STACKS) else ())
+            groups[self.of(module)] += [module] * (module is not root and is_callable_layer(module))
+        found, covered = [], set()
+        for kind in sorted(groups, key=self._sizes.__getitem__, reverse=True):
+            group = [module for module in groups[kind] if id(module) not in covered]
+            if group[1:] and self._is_worth_a_call(group, sum(id(module) in stacked for module in group)):
+                found += group
+                covered.update(map(id, itertools.chain.from_iterable(module.modules() for module in group)))
+        return found
+
+    def _is_worth_a_call(self, group: list[nn.Module], stacked: int) -> bool:
+        if is_torchs_leaf(group[0]) or not has_weights(group[0]):
+            return stacked >= MANY
+        return (stacked > 1 or (len(group) > 2 and self.size(group[0]) > 2)) and not self.is_stage(group[0])
+
+    def is_stage(self, module: nn.Module) -> bool:
+        """Whether it is mostly made of layers that repeat."""
+        if (kind := self.of(module)) not in self._is_stage:
+            self._is_stage[kind] = False
+            self._is_stage[kind] = 2 * sum(map(self.size, self.repeated(module))) > self.size(module)
+        return self._is_stage[kind]
