@@ -24,7 +24,7 @@ def generate(model, prompt, tokens=TOKENS):
 def run():
     torch.set_num_threads(2)
     eager, prompt = load()
-    compiled = aotmod.compile_layers(copy.deepcopy(eager), strict=True)
+    compiled = aotmod.compile(copy.deepcopy(eager), strict=True)
     assert torch.equal(generate(compiled, prompt), generate(eager, prompt))
     calls = {"eager": lambda: generate(eager, prompt), "aotmod": lambda: generate(compiled, prompt)}
     result = race("SmolLM2-135M, greedy decoding, 2 threads", calls, rounds=7)

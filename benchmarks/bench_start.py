@@ -15,6 +15,12 @@ import bench_decoding
 from harness import Result, progress
 from layers import Block
 
+COMPILERS = {
+    "aotmod": lambda model: aotmod.compile(model, strict=True),
+    "compile_layers": lambda model: aotmod.compile_layers(model, strict=True),
+    "torch.compile": lambda model: torch.nn.Sequential(*map(torch.compile, model)),
+}
+
 
 @torch.no_grad()
 def first_result(model_name, compiler):
@@ -29,11 +35,7 @@ def first_result(model_name, compiler):
     logging.getLogger("aotmod").addHandler(logged)
     logging.getLogger("aotmod").setLevel(logging.INFO)
     wanted, start = call(model), time.perf_counter()
-    got = call(
-        aotmod.compile_layers(model, strict=True)
-        if compiler == "aotmod"
-        else torch.nn.Sequential(*map(torch.compile, model))
-    )
+    got = call(COMPILERS[compiler](model))
     seconds = time.perf_counter() - start
     torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
     return seconds, sum(record.args[0] for record in logged.buffer if record.msg.startswith("checking took"))
@@ -72,9 +74,10 @@ def run():
     yield Result("24 small Blocks, cold start", "s", cold).faster("torch.compile", 1)
     yield Result("24 small Blocks, warm start", "s", warm).faster("torch.compile", 30)
     yield checking_cost("24 small Blocks", cold, checking)
-    cold, warm, checking = starts("SmolLM2", ["aotmod"])
-    yield Result("SmolLM2-135M, 4 tokens, cold start", "s", cold)
-    yield Result("SmolLM2-135M, 4 tokens, warm start", "s", warm)
+    cold, warm, checking = starts("SmolLM2", ["aotmod", "compile_layers"])
+    for kind, times, bound in (("cold", cold, 1.5), ("warm", warm, 2)):
+        result = Result(f"SmolLM2-135M, 4 tokens, {kind} start", "s", times)
+        yield result.at_most("times as long as with compile_layers", times["aotmod"] / times["compile_layers"], bound)
     yield checking_cost("SmolLM2-135M", cold, checking)
 
 
