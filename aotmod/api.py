@@ -20,6 +20,7 @@ from .dispatch import site as dispatch
 from .dispatch.site import Site
 from .dispatch.variants import Callee
 from .options import Options
+from .plan import wording
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
 from .plan.paths import Call
@@ -155,7 +156,7 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
             tracer.raise_eagers_error(call, traced.error)
         if traced.plan.fallback:
             raise CompileError(traced.plan.fallback.message(getattr(module, "__name__", type(module).__name__)))
-        computation, paths = traced.computations[traced.plan.build], traced.plan.input_paths()
+        computation, paths = traced.computations[traced.plan.build], wording.input_paths(traced.plan)
         return process.compiler("graph.listing").lifted_graph(computation, paths, traced.inputs)
 
 

@@ -54,11 +54,13 @@ class Kinds:
 
     def repeated(self, root: nn.Module) -> list[nn.Module]:
         """The outermost descendants whose kind recurs, but for stages, in which it is the layers that count."""
-        stacked, groups = set(), collections.defaultdict(list)
+        stacked: set[int] = set()
+        groups: dict[int, list[nn.Module]] = collections.defaultdict(list)
         for module in root.modules():
             stacked.update(map(id, module.children()) if isinstance(module, STACKS) else ())
             groups[self.of(module)] += [module] * (module is not root and is_callable_layer(module))
-        found, covered = [], set()
+        found: list[nn.Module] = []
+        covered: set[int] = set()
         for kind in sorted(groups, key=self._sizes.__getitem__, reverse=True):
             group = [module for module in groups[kind] if id(module) not in covered]
             if group[1:] and self._is_worth_a_call(group, sum(id(module) in stacked for module in group)):

@@ -157,7 +157,7 @@ def test_siblings_do_not_repeat_a_failed_trace():
     with pytest.warns(aotmod.EagerFallbackWarning, match="branches"):
         for twin, layer in zip(twins, layers):
             close(twin(X, {}), layer(X, {}))
-    assert aotmod.stats().traces == 2 and aotmod.stats().eager_calls == 12
+    assert aotmod.stats().traces == 1 and aotmod.stats().eager_calls == 12
 
 
 def test_the_limit_counts_graph_nodes_and_not_calls():

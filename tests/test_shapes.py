@@ -113,11 +113,11 @@ def test_buckets_are_built_ahead_and_beyond_the_limit():
 
 
 def test_past_the_limit_old_variants_run_and_new_ones_warn_once():
-    compiled, x = lenient(lambda x, scale: x * scale), torch.ones(2)
+    compiled, x = lenient(lambda x, scale: x * float(scale)), torch.ones(2)
     with pytest.warns(aotmod.EagerFallbackWarning, match=rf"limit of {MAX_VARIANTS} variants.*args\[1\]") as caught:
         for step in range(MAX_VARIANTS + 5):
-            close(compiled(x, step + 0.5), x * (step + 0.5))
-    close(compiled(x, 0.5), x * 0.5)
+            close(compiled(x, f"{step}.5"), x * (step + 0.5))
+    close(compiled(x, "0.5"), x * 0.5)
     assert len(caught) == 1 and (aotmod.stats().builds, aotmod.stats().eager_calls) == (MAX_VARIANTS, 5)
 
 

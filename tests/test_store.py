@@ -1,6 +1,7 @@
 """Artifacts and the disk cache."""
 
 import errno
+import gc
 import hashlib
 import io
 import json
@@ -111,7 +112,7 @@ def test_the_cache_is_private_and_one_that_others_can_write_is_not_used(cache):
 
 def test_the_least_recently_used_entries_are_evicted(cache, monkeypatch):
     def traces(gain):
-        aotmod.reset()
+        aotmod.reset(), gc.collect()  # or the last layer would be a sibling, and the gain an input
         run_affine(Affine(gain))
         return counts()[0]
 

@@ -25,17 +25,17 @@ class Router(nn.Module):
 
 def test_explain_shows_sharing_variants_and_fallbacks():
     model = nn.Sequential(*(Block(16, 2) for _ in range(3)), Router())
-    model[2].norm2.eps = 0.125
+    model[2].heads = 4
     aotmod.compile_layers(model, select=(Block, Router), backend="aten")
     with pytest.warns(aotmod.EagerFallbackWarning):
         model(torch.randn(1, 3, 16)), model(torch.randn(1, 3, 16))
     report = aotmod.explain(model)
     assert [(v.layers, v.build, v.changes) for v in report.variants] == [
         (["0", "1"], 1, []),
-        (["2"], 2, ["self.norm2.eps: 1e-06 -> 0.125"]),
+        (["2"], 2, ["self.heads: 2 -> 4"]),
     ]
     line = Router.forward.__code__.co_firstlineno + 1
-    for words in ("norm2.eps: 1e-06 -> 0.125", f"test_tools.py:{line} branches", "torch.where", "2 calls in 3"):
+    for words in ("heads: 2 -> 4", f"test_tools.py:{line} branches", "torch.where", "2 calls in 3"):
         assert words in str(report)
     assert json.dumps(report.to_dict()) and "<pre>" in report._repr_html_() and "def gather" not in str(report)
     details = str(aotmod.explain(model[0], guards=True, graph=True, code=True))

@@ -13,6 +13,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -123,7 +124,8 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return forward(module, *args, **kwargs)
 
 
-class _Again(NamedTuple):
+@dataclass
+class _Again:
     """A checkpoint must recompute with the kernels that its forward ran, although the eager call is over by then."""
 
     scope: _Scope

@@ -20,6 +20,7 @@ log = logging.getLogger("aotmod")
 
 lock = threading.RLock()  # held on a miss: torch's tracers are not safe from two threads
 counts: collections.Counter[str] = collections.Counter()
+failures: set[Any] = set()  # the fallbacks that no trace has been able to avoid
 
 _warned: set[Any] = set()
 
@@ -47,6 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 def reset() -> None:
     counts.clear()
+    failures.clear()
     _warned.clear()
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ..options import Options
+from ..plan import wording
 from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
 from ..plan.model import Computation
@@ -182,7 +183,7 @@ class Site:
         if variant not in self.variants:
             variant.earlier = [v.plan for v in callee.variants or self.variants[-8:]]
             if log.isEnabledFor(logging.INFO):
-                changes = "; ".join(variant.plan.changes_since(variant.earlier)[:3])
+                changes = "; ".join(wording.changes(variant.plan, variant.earlier)[:3])
                 log.info("%s has a new variant: %s", self.title, changes or "its first")
             self.variants.append(variant)
         if variant not in callee.variants:
@@ -223,7 +224,7 @@ class Site:
         tracer, owner = process.compiler("trace.tracer"), call.owner
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
         siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
-        history = tracer.History(self.options.dynamic, siblings)
+        history = tracer.History(self.options.dynamic, siblings, process.failures)
         for variant in self.variants:
             if (own := variant in callee.variants) or variant.plan.family == family:
                 history.learn(variant.plan, own)

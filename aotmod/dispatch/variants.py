@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from ..plan import wording
 from ..plan.errors import SCAN_REPAIR, Fallback
 from ..plan.model import Plan
 from ..runtime import torch_api
@@ -46,7 +47,7 @@ class Callee:
             return self.traced[-1].fallback
         loops = {plan.unrolled[2]: plan.unrolled[:2] for plan in built if plan.unrolled}  # by length
         if len(built) >= MAX_VARIANTS or len(loops) >= MAX_UNROLLED:
-            changes = "; ".join(built[-1].changes_since(built[:-1])[:2]) or "its inputs"
+            changes = "; ".join(wording.changes(built[-1], built[:-1])[:2]) or "its inputs"
             if len(loops) >= MAX_UNROLLED:
                 self.limit = Fallback(
                     f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *loops.popitem()[1]

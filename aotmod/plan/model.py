@@ -5,7 +5,6 @@ A size is an int, or a Python expression over the symbols ``s0``, ``s1``, ...
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -240,42 +239,6 @@ class Plan:
         links = self.links or [Link(self.build, list(range(len(self.build_symbols))))]
         return list(dict.fromkeys(filter(None, map(self.part_of, links))))
 
-    def input_paths(self) -> list[str]:
-        return [label(self.reads, source) if type(source) is int else self._by_path(source) for source in self.inputs]
-
-    def guards(self) -> dict[str, str]:
-        """What must hold, in words, by path."""
-        found = {name: repr(value) for name, value in self.state.items()}
-        for index, read in enumerate(self.reads):
-            if read.guard == "const":
-                found[label(self.reads, index)] = repr(decode(read.expect))
-            elif read.guard == "same":
-                found[label(self.reads, index)] = f"is {label(self.reads, read.expect)}"
-            elif read.guard in ("pin", "kind"):
-                found[label(self.reads, index)] = f"<{read.expect}>"
-        for tensor in self.tensors:
-            path, spec = label(self.reads, tensor.read), tensor.spec
-            found[path] = "<Parameter>" if tensor.parameter else "<Tensor>"
-            found |= {f"{path}.dtype": spec.dtype, f"{path}.device": spec.device}
-            found[f"{path}.shape"] = f"({', '.join(map(str, spec.size))})"
-            found[f"{path}.stride()"] = f"({', '.join(map(str, spec.stride))})"
-            if tensor.requires_grad is not None:
-                found[f"{path}.requires_grad"] = repr(tensor.requires_grad)
-        return found | {"sizes": " and ".join(self._conditions_by_path()) or "any"}
-
-    def _conditions_by_path(self) -> list[str]:
-        return list(map(self._by_path, self.conditions))
-
-    def _by_path(self, expression: str) -> str:
-        def path(name: re.Match[str]) -> str:
-            if name[1] == "n":
-                scalar = self.scalars[int(name[2])]
-                return label(self.reads, scalar) if isinstance(scalar, int) else f"({self._by_path(scalar)})"
-            read, source, dim = self.symbols[name[0]]
-            return label(self.reads, read) + ("" if source == "value" else f".{source}({dim})")
-
-        return re.sub(r"\b([sn])(\d+)\b", path, expression)
-
     def ignore_numbers_unlike(self, other: Plan) -> None:
         """A number that differs between two plans with one fallback is not its cause, unless by being zero."""
         theirs = {label(other.reads, i): (read.guard, read.expect) for i, read in enumerate(other.reads)}
@@ -285,22 +248,3 @@ class Plan:
             if is_number and theirs.get(label(self.reads, index), guard) != guard:
                 read.guard, read.expect = "", None
                 self.reads.append(Read(index, "bool", None, "const", bool(value)))
-
-    def changes_since(self, earlier: list[Plan]) -> list[str]:
-        """What tells this plan from the nearest of the earlier ones, as ``path: old -> new``."""
-        if not earlier:
-            return []
-        new, ours = self.guards(), self._conditions_by_path()
-        del new["sizes"]
-
-        def changes(plan: Plan) -> list[str]:
-            found = [
-                f"{path}: {old} -> {new[path]}" for path, old in plan.guards().items() if new.get(path, old) != old
-            ]
-            theirs = plan._conditions_by_path()
-            only = [
-                next((c for c in these if c not in those), "any") for these, those in ((theirs, ours), (ours, theirs))
-            ]
-            return found or [f"sizes: {only[0]} -> {only[1]}"] * (only != ["any", "any"])
-
-        return min(filter(None, map(changes, reversed(earlier))), key=len, default=[])

@@ -9,12 +9,13 @@ from typing import Any
 
 from .. import api
 from ..dispatch import process
+from ..plan import wording
 from ..plan.errors import Fallback
 from ..plan.model import Build, Plan
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.call.variant import Variant
 from ..runtime.run import graphs
-from .report import Report, count, ranges
+from .report import Report, count
 
 _CHECKS = {
     "agrees": "checked: agrees with ATen",
@@ -79,24 +80,29 @@ class Explanation(Report):
         for number, variant in enumerate(self.variants, 1):
             build = f"build {variant.build} ({variant.backend}), made in {variant.seconds:.1f} s"
             lines += ["", f"variant {number} of {variant.target}: {build}"]
-            lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {ranges(variant.layers)}")]
+            if not variant.parts or self.layers[1:]:
+                lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {_names(variant.layers)}")]
             lines += [_wrap(variant.check)] if variant.check else []
-            lines += [_wrap(f"one part for {ranges(p.layers)}: {p.seconds:.1f} s") for p in variant.parts if p.layers]
+            lines += [_wrap(f"one part for {_names(p.layers)}: {p.seconds:.1f} s") for p in variant.parts if p.layers]
             if rest := [part.seconds for part in variant.parts if not part.layers]:
                 lines += [f"  {count(len(rest), 'part')} for the code around them: {sum(rest):.1f} s"]
             lines += [f"  needed for {change.removeprefix('self.')}" for change in variant.changes[:6]]
             lines += [f"  and {count(len(variant.changes) - 6, 'more change')}"] * (len(variant.changes) > 6)
             lines += [_wrap(f"cannot be cached or saved: {variant.unsaveable}")] * bool(variant.unsaveable)
-            guards = "\n".join(f"{path}: {value}" for path, value in (variant.guards or {}).items())
+            guards = "\n".join(wording.for_all_layers(map(": ".join, (variant.guards or {}).items())))
             for title, text in (("guards", guards), ("graph", variant.graph), ("code", variant.code)):
                 lines += [f"  {title}:", textwrap.indent(text.rstrip(), "    ")] if text else []
         for entry in self.fallbacks:
             lines += ["", Fallback(entry.cause, entry.repair, entry.file, entry.line).message(entry.target)]
-            lines += [_wrap(f"{count(entry.calls, 'call')} in {ranges(entry.layers)}")]
+            lines += [_wrap(f"{count(entry.calls, 'call')} in {_names(entry.layers)}")]
         used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}
         if idle := [layer for layer in self.layers if layer not in used]:
-            lines += ["", _wrap(f"not called yet: {ranges(idle)}")]
+            lines += ["", _wrap(f"not called yet: {_names(idle)}")]
         return "\n".join(lines)
+
+
+def _names(layers: list[str]) -> str:
+    return ", ".join(wording.ranges(layers))
 
 
 def _wrap(text: str) -> str:
@@ -124,7 +130,7 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
         if chain := variant.chain:
             number = numbers.setdefault(tuple(map(id, chain.builds)), len(numbers) + 1)
             entry = _entry(variant, chain.builds, layers, number)
-            entry.guards = variant.plan.guards() if guards else None
+            entry.guards = wording.guards(variant.plan) if guards else None
             entry.graph = _graphs(variant.plan, chain.builds) if graph else None
             sources = (program.source for build in chain.builds for program in build.programs.values())
             entry.code = "\n".join([variant.source, *sources]) if code else None
@@ -146,7 +152,7 @@ def _entry(variant: Variant, builds: list[Build], layers: list[str], number: int
         names = [name.removeprefix("self.") for name in dict.fromkeys(served)]
         parts.append(PartEntry(names, "aten" if verdict.on_aten else build.backend, check, build.seconds))
     backend, check = ("; ".join(dict.fromkeys(getattr(p, name) for p in parts)) for name in ("backend", "check"))
-    entry = VariantEntry(variant.name, layers, number, backend, plan.changes_since(variant.earlier), check=check)
+    entry = VariantEntry(variant.name, layers, number, backend, wording.changes(plan, variant.earlier), check=check)
     entry.unsaveable, entry.seconds = why_unsaveable(plan), sum(part.seconds for part in parts)
     entry.parts = parts if plan.links else []
     return entry
@@ -155,7 +161,7 @@ def _entry(variant: Variant, builds: list[Build], layers: list[str], number: int
 def _graphs(plan: Plan, builds: list[Build]) -> str:
     texts = []
     for build in builds:
-        key, names = build.computation.key(), [*plan.build_symbols, *plan.input_paths()]
+        key, names = build.computation.key(), [*plan.build_symbols, *wording.input_paths(plan)]
         slots = next((link.slots for link in plan.links if link.operation == key), range(len(names)))
         legend = "".join(f"# v{index} is {names[slot]}\n" for index, slot in enumerate(slots) if slot < len(names))
         texts.append(legend + graphs.to_source(build.computation.graph)[0])

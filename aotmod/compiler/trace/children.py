@@ -15,7 +15,7 @@ from torch import nn
 
 from ...plan import paths
 from ...plan.constants import MISSING
-from ...plan.model import TensorRead
+from ...plan.model import TensorRead, TensorSpec
 from ...plan.paths import Call
 from ...runtime import torch_api as runtime_api
 from ...runtime.call import effect_source
@@ -52,7 +52,8 @@ class Children:
 
     def note(self, module: nn.Module) -> None:
         """The run has reached a module. The outermost comes first."""
-        kinds, layers = self.r.choices.kinds, {}
+        kinds = self.r.choices.kinds
+        layers: dict[int, Layer] = {}
         for child in () if module in kinds else kinds.repeated(module):
             self.r.choices.layers[id(child)] = layer = layers.setdefault(kinds.of(child), Layer())
             layer.modules.append(child)
@@ -88,7 +89,8 @@ class Children:
         return current_state() | {"inference mode": self.r.state["inference mode"] or bool(self.r.inference_blocks)}
 
     def _trace_apart(self, layer: Layer, call: Call, state: dict[str, Any]) -> Traced | None:
-        r, examples = self.r, {}
+        r = self.r
+        examples: dict[int, torch.Tensor] = {}
 
         def example(fake: torch.Tensor) -> torch.Tensor:
             return examples[id(fake)] if id(fake) in examples else examples.setdefault(id(fake), inputs.example(fake))
@@ -98,7 +100,7 @@ class Children:
             return attempts[-1]
 
         attempts: list[InnerReads] = []
-        history = History(None, siblings=layer.modules[:SIBLINGS] + layer.modules[-SIBLINGS:])
+        history = History(None, layer.modules[:SIBLINGS] + layer.modules[-SIBLINGS:], r.shapes.history.failures)
         try:
             traced = self._trace(start, history, state, bool(r.checkpoints))
         except Unfit:
@@ -188,6 +190,10 @@ class _Application:
             number = self.follower.value(source) if isinstance(source, int) else evaluate(source, self.scope)
             self.scope[f"n{index}"] = self.r.shapes.scalars.of(number) if m.host.is_symbol(number) else number
 
+    def _fake(self, spec: TensorSpec) -> torch.Tensor:
+        size, stride = (list(map(self.size, numbers)) for numbers in (spec.size, spec.stride))
+        return self.r.symbols.tensor(size, stride, graphs.dtype_of(spec), spec.device)
+
     def outputs(self) -> list[torch.Tensor]:
         """Call the child's computation."""
         r, plan, computation = self.r, self.plan, self.traced.computations[self.plan.build]
@@ -196,12 +202,7 @@ class _Application:
             if read in plan.copied:
                 given[place] = r.link("clone", [given[place]], torch.clone)
         r.cut()
-        outputs = [
-            r.symbols.tensor(
-                *([self.size(n) for n in ns] for ns in (spec.size, spec.stride)), graphs.dtype_of(spec), spec.device
-            )
-            for spec in self.traced.outputs
-        ]
+        outputs = list(map(self._fake, self.traced.outputs))
         if computation.differentiable:
             with r.symbols.faking():
                 outputs = list(Called.apply(outputs, computation.differentiable, *given))

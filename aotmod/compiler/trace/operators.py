@@ -88,7 +88,7 @@ def _as_operand(r: Recording, number: Any, other: Any) -> Any:
     is_exact = (other.is_floating_point() or type(number.value) is int) and not other.is_complex()
     if not is_exact or not (other.dim() or other.dtype in (torch.float32, wide)):
         return number
-    if type(number.value) is int and not abs(number) < 2**53:
+    if type(number.value) is int and not -(2**53) < number < 2**53:
         return number
     return r.tensor_for(number, wide if other.dim() else other.dtype)
 

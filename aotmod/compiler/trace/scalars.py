@@ -20,6 +20,9 @@ _Text = tuple[str, Sequence[Any]]  # a template, and its operands
 class Scalar:
     """``name`` is what a plan calls it, and ``read`` is where it came from, if it has come unchanged."""
 
+    __lt__: Callable[..., bool]  # these and the other operators are added below
+    __gt__: Callable[..., bool]
+
     def __init__(self, scalars: Scalars, value: int | float, source: int | _Text) -> None:
         self.scalars, self.value, self.is_fixed = scalars, value, False
         self.name, self.read = f"n{len(scalars.sources)}", source if isinstance(source, int) else None

@@ -28,14 +28,13 @@ class History:
 
     dynamic: bool | None
     siblings: list[Any] = field(default_factory=list)  # a few other layers of the same kind
+    failures: set[Fallback] = field(default_factory=set)  # that no other choices have been able to avoid
     seen: dict[str, Any] = field(default_factory=dict)
     varying: set[str] = field(default_factory=set)
-    failures: set[Fallback] = field(default_factory=set)  # that no other choices have been able to avoid
 
     def learn(self, plan: Plan, own: bool) -> None:
         """The sizes of arguments carry over from a sibling's plan. The layer's own state does not."""
         self.varying.update(plan.varying)
-        self.failures.update([plan.fallback] if plan.fallback else [])
         self.seen = {path: n for path, n in plan.seen.items() if own or path.startswith(("args", "kwargs"))} | self.seen
 
 
@@ -56,7 +55,7 @@ class Shapes:
 
     @contextlib.contextmanager
     def in_child(self) -> Iterator[None]:
-        """Sizes that differ only in a layer's index, as in a cache, share a symbol. No int is a slot here."""
+        """Sizes that differ only in a layer's index, as in a cache, share a symbol."""
         self._in_child = True
         try:
             yield
@@ -103,7 +102,7 @@ class Shapes:
                     self.outside_graph[symbolic.expression(value)] = path
                 return value
         reads.guard(read, "const", encode(value))
-        if is_int and not self._in_child and is_attribute(reads.list, read) and reads.root(read) == "self":
+        if is_int and self._looks_for_slots() and is_attribute(reads.list, read) and reads.root(read) == "self":
             self._possible_slots[value].add(path)
         return value
 
@@ -121,9 +120,13 @@ class Shapes:
         source = self.sources.get(symbolic.expression(key)) if type(key) is torch.SymInt else None
         return source[0] if source and source[1] == "value" else None
 
+    def _looks_for_slots(self) -> bool:
+        """Only a layer whose siblings are yet to come needs to. A whole model would begin again for each child."""
+        return not (self.history.siblings or self.choices.layers)
+
     def note_slot(self, key: int) -> None:
         """A container was indexed by a plain int. If the layer holds that int, its siblings may hold others."""
-        if self.choices.symbolic_ints and not self._in_child and self._possible_slots[key] - self.choices.slots:
+        if self.choices.symbolic_ints and self._possible_slots[key] - self.choices.slots:
             self.choices.slots |= self._possible_slots[key]
             self.course.end(Restart())
 

@@ -60,6 +60,7 @@ def _attempts(start: Callable[[], Recording], history: History) -> Traced:
             if (fallback := _fallback(attempt, failure)) in history.failures or not _ask_for_less(attempt, failure):
                 plan = attempt.guards()
                 plan.fallback = fallback
+                history.failures.add(fallback)
                 return Traced(plan, error=failure if isinstance(failure, Exception) else None)
         finally:
             attempt.r.release()

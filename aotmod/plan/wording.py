@@ -1,0 +1,114 @@
+"""A plan in words, for messages and for ``explain``."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+
+from .constants import decode
+from .model import Plan
+from .paths import label
+
+# Python's own names for the parts of a function or a class, and what they are called here.
+_PLAIN = {
+    r"cell\((.*)\.__closure__\[(\d+)\]\)": r"\1.captured[\2]",
+    r"\.__(func|wrapped)__|\.__aotmod_base__": "",
+    r"\.__mro__": ".bases",
+    r"\.__closure__": ".captured",
+    r"\.__(globals|code|defaults|kwdefaults|builtins)__": r".\1",
+}
+_MACHINERY = re.compile(r"__\w+__|\b(vars|type|cell)\(|^fn\b|\._(parameters|buffers|modules|call_impl|\w+_hooks)\b")
+
+
+def ranges(names: Iterable[str], pattern: str = r"(.*?)(?:(0|[1-9]\d*)(\D*))?") -> list[str]:
+    """Names that differ only in a number, by default their last, as one: ``layers.0-99``."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for name in names:
+        stem, number, rest = re.fullmatch(pattern, name, re.DOTALL).groups("")  # type: ignore[union-attr]
+        groups.setdefault((stem, rest), []).extend([int(number)] if number else ())
+    texts = []
+    for (stem, rest), numbers in groups.items():
+        runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+        spans = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+        texts.append(f"{stem}{','.join(spans)}{rest}")
+    return texts
+
+
+def for_all_layers(lines: Iterable[str]) -> list[str]:
+    """Lines of the form ``path: text`` that differ only in the first index of their paths, as one."""
+    return ranges(lines, r"(.*?)(?:(?<=[a-z][.\[])(0|[1-9]\d*)(.*: .*))?")
+
+
+def input_paths(plan: Plan) -> list[str]:
+    return [label(plan.reads, source) if type(source) is int else _by_path(plan, source) for source in plan.inputs]
+
+
+def guards(plan: Plan) -> dict[str, str]:
+    """What must hold of values, by path. Those on code, classes and empty hooks are only counted."""
+    everything = _guards(plan)
+    shown = {
+        path: text
+        for path, text in everything.items()
+        if not (_MACHINERY.search(path) or _MACHINERY.search(text) or text == "MISSING")
+        if text in ("<Tensor>", "<Parameter>") or not text.startswith("<")
+    }
+    sizes = " and ".join(_conditions(plan)) or "any"
+    return shown | {"sizes": sizes, "code, classes and hooks": f"{len(everything) - len(shown)} guards"}
+
+
+def _guards(plan: Plan) -> dict[str, str]:
+    found = {name: repr(value) for name, value in plan.state.items()}
+    for index, read in enumerate(plan.reads):
+        if read.guard == "const":
+            found[label(plan.reads, index)] = repr(decode(read.expect))
+        elif read.guard == "same" and plan.reads[read.expect].guard == "tensor":
+            found[label(plan.reads, index)] = f"is {label(plan.reads, read.expect)}"
+        elif read.guard in ("pin", "kind", "same"):  # which path met an object first is an accident
+            first = plan.reads[read.expect] if read.guard == "same" else read
+            found[label(plan.reads, index)] = f"<{first.expect or 'object'}>"
+    for tensor in plan.tensors:
+        path, spec = label(plan.reads, tensor.read), tensor.spec
+        found[path] = "<Parameter>" if tensor.parameter else "<Tensor>"
+        found |= {f"{path}.dtype": spec.dtype, f"{path}.device": spec.device}
+        found[f"{path}.shape"] = f"({', '.join(map(str, spec.size))})"
+        found[f"{path}.stride()"] = f"({', '.join(map(str, spec.stride))})"
+        if tensor.requires_grad is not None:
+            found[f"{path}.requires_grad"] = repr(tensor.requires_grad)
+    return found
+
+
+def _conditions(plan: Plan) -> list[str]:
+    return [_by_path(plan, condition) for condition in plan.conditions]
+
+
+def _by_path(plan: Plan, expression: str) -> str:
+    def path(name: re.Match[str]) -> str:
+        if name[1] == "n":
+            scalar = plan.scalars[int(name[2])]
+            return label(plan.reads, scalar) if isinstance(scalar, int) else f"({_by_path(plan, scalar)})"
+        read, source, dim = plan.symbols[name[0]]
+        return label(plan.reads, read) + ("" if source == "value" else f".{source}({dim})")
+
+    return re.sub(r"\b([sn])(\d+)\b", path, expression)
+
+
+def _plainly(text: str) -> str:
+    for pattern, replacement in _PLAIN.items():
+        count = 1
+        while count:
+            text, count = re.subn(pattern, replacement, text)
+    return text
+
+
+def changes(plan: Plan, earlier: list[Plan]) -> list[str]:
+    """What tells a plan from the nearest of some earlier ones, as ``path: old -> new``."""
+    new, ours = (_guards(plan), _conditions(plan)) if earlier else ({}, [])
+
+    def since(other: Plan) -> list[str]:
+        found = [f"{path}: {old} -> {new[path]}" for path, old in _guards(other).items() if new.get(path, old) != old]
+        theirs = _conditions(other)
+        only = [next((c for c in these if c not in those), "any") for these, those in ((theirs, ours), (ours, theirs))]
+        return for_all_layers(map(_plainly, found)) or [f"sizes: {only[0]} -> {only[1]}"] * (only != ["any", "any"])
+
+    return min(filter(None, map(since, reversed(earlier))), key=len, default=[])
