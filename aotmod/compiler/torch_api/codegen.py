@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -95,7 +96,9 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
         V.set_fake_mode(TracingContext.get().fake_mode),
         contextlib.nullcontext() if on_gpu else _asking_no_gpu(),
         torch.no_grad(),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())  # Inductor raises it, and plans may read it
         compiled: Any = compile_fx_inner(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
     return Generated(compiled.source_code, dict(compiled.constants or {}), dtypes)
 
