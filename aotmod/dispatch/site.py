@@ -196,14 +196,14 @@ class Site:
             if plan.state["grad mode"] == torch.is_grad_enabled():
                 key = id(plan), torch.get_num_threads()
                 variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
-                if variant.probe(*call) is not MISS and self._attach(variant, call, {}):
+                if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}):
                     catalog.note_use(self._candidates.pop(key).plan)
                     return variant
         return None
 
-    def _attach(self, variant: Variant, call: Call, computations: dict[str, Computation]) -> bool:
+    def _attach(self, variant: Variant, call: Call, inputs: list[Any], computations: dict[str, Computation]) -> bool:
         try:
-            chain = catalog.chain_for(variant.plan, variant.probe(*call), self.options, self.title, computations)
+            chain = catalog.chain_for(variant.plan, inputs, self.options, self.title, computations)
         except process.UnsupportedTorch:
             raise
         except Exception as error:
@@ -239,10 +239,10 @@ class Site:
         variant = Variant(plan, self.title)
         if not ahead and traced.error is None:
             callee.traced.append(plan)
-        if plan.fallback or variant.probe(*call) is MISS:
+        if plan.fallback or (inputs := variant.probe(*call)) is MISS:
             self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
         else:
-            self._attach(variant, call, traced.computations)
+            self._attach(variant, call, inputs, traced.computations)
             catalog.keep_plan(self.name, self.options, plan)
         return variant, traced.error
 

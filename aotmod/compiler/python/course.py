@@ -12,8 +12,8 @@ from ...plan.errors import Fallback
 from ...runtime import interrupts
 from .rewrite import HOOK, loop_lines
 
-MOVE_OUT = "A graph cannot repeat this. Move it out of forward, or compile the layers inside."
-PASS_TENSORS = "Hold it as a tensor or a plain Python value, or compile the layers inside."
+MOVE_OUT = "A graph cannot repeat this. Move it out of forward."
+PASS_TENSORS = "Hold it as a tensor or a plain Python value."
 
 Place = tuple[str, int]
 _Line = tuple[types.FrameType, int]

@@ -21,7 +21,7 @@ from .recording import Recording
 from .scalars import Scalar
 from .tape import tensors_in
 
-NO_BRANCHES = "A graph holds one branch only. Use torch.where, or compile the layers inside."
+NO_BRANCHES = "A graph holds one branch only. Use torch.where."
 REGISTER = """Register it as an operator with a fake kernel, which gives the shapes of its results:
     @torch.library.custom_op("mylib::name", mutates_args=())
     def name(x: torch.Tensor) -> torch.Tensor: ...
@@ -194,7 +194,7 @@ def _run(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwargs: 
     except fakes.READS_VALUE:
         r.refuse("branches on a tensor's value" if name == "__bool__" else "reads a tensor's value", NO_BRANCHES)
     except fakes.SIZED_BY_VALUE:
-        repair = "Use a mask with torch.where, or compile the layers inside."
+        repair = "Use a mask with torch.where."
         r.refuse("makes a tensor whose size depends on values", repair)
     except Exception as error:
         rules = runtime_api.operator_rules(function) if isinstance(function, runtime_api.OPERATOR_TYPES) else None

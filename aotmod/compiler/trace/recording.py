@@ -144,6 +144,6 @@ class Recording:
         if nodes > MAX_NODES:
             self.refuse(
                 f"takes the graph past its limit of {MAX_NODES} operations",
-                f"Compile the layers inside, or shorten the loop. {SCAN_REPAIR}",
+                f"Split it into modules, or shorten the loop. {SCAN_REPAIR}",
                 self.m.course.last_loop,
             )

@@ -106,4 +106,4 @@ def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
         return failure.fallback
     summary = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
     places = attempt.r.replay_places or [attempt.r.m.course.place(failure)]
-    return Fallback(f"cannot be traced ({summary})", "Compile the layers inside.", *places[-1])
+    return Fallback(f"cannot be traced ({summary})", "Move that line out of forward.", *places[-1])

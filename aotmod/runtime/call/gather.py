@@ -20,8 +20,10 @@ FOLLOWED_CALLS, FOLLOWED_READS = 64, 2048
 def passes(read: Read, value: Any) -> bool:
     """Whether a value meets a guard that needs no other read, as the source that ``GuardWriter`` writes would find."""
     guard, expect = read.guard, read.expect
+    if guard == "const" and type(expect) is list:
+        return expect == ["missing"] if value is MISSING else not differs(value, expect)
     if guard == "const":
-        return not differs(value, expect) if type(expect) is list else type(value) is type(expect) and value == expect
+        return type(value) is type(expect) and value == expect
     if guard == "kind":
         return type(value) is KINDS[expect]
     if guard == "pin":
