@@ -150,18 +150,6 @@ class _Quiet:
 _DETOURS = (*torch_api.GLOBAL_HOOKS, *torch_api.OWN_HOOK_NAMES, "forward")
 
 
-def _fast_call(base: Any, calls: dict[int, Any], call_slowly: Any) -> Any:
-    """With no hook to run, go past ``Module.__call__`` and ``forward``, straight to the generated call."""
-
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (hit := loader.direct_call(calls, self, _DETOURS)):
-            if (result := hit(base.forward, self, args, kwargs)) is not MISS:
-                return result
-        return call_slowly(self, args, kwargs)
-
-    return __call__
-
-
 def _twin_class(base: Any, options: Options) -> type:
     key = (id(base), *options.key())
     cls: Any = _classes.get(key)
@@ -169,8 +157,10 @@ def _twin_class(base: Any, options: Options) -> type:
         return cls
     site = site_for(name_of(base, ".forward"), options)
 
-    def call_slowly(self: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         original = None if is_dynamo_compiling() else _original(self)
+        if not is_dynamo_compiling() and loader.support:
+            loader.support.take_over_call(cls, base, site.calls, _DETOURS, MISS)
         if original is not None and original_class(original) is not base:
             set_class(self, original_class(original))
             return self(*args, **kwargs)
@@ -212,7 +202,7 @@ def _twin_class(base: Any, options: Options) -> type:
         },
     }
     if base.__call__ is nn.Module.__call__:
-        namespace["__call__"] = _fast_call(base, site.calls, call_slowly)
+        namespace["__call__"] = __call__
     meta, bases = _forwarding(base.__class__), (base,) if issubclass(base, _Quiet) else (_Quiet, base)
     cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, base.__name__, bases, namespace)
     _classes[key] = cls

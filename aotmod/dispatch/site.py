@@ -188,7 +188,7 @@ class Site:
             self.variants.append(variant)
         if variant not in callee.variants:
             callee.variants.append(variant)
-        self.calls[id(call.callee)] = callee.call if callee.variants[1:] else variant.call
+        self.calls[id(call.callee)] = callee.hit()
 
     def _from_catalog(self, call: Call) -> Variant | None:
         """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""

@@ -11,6 +11,7 @@ from ..plan.model import Plan
 from ..runtime import torch_api
 from ..runtime.call.describe import definition
 from ..runtime.call.variant import MISS, Generated, Variant
+from ..runtime.native import loader
 
 MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
 MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
@@ -37,6 +38,16 @@ class Callee:
                 self._latest = variant.call
                 return result
         return MISS
+
+    def hit(self) -> Generated:
+        """What the hit path calls."""
+        generated = self.call if self.variants[1:] else self.variants[0].call
+        has_shortcut = any(variant.has_lesson for variant in self.variants)
+        return loader.support.shortcut(generated, self._teach) if has_shortcut else generated
+
+    def _teach(self, *call: Any) -> Any:
+        variant = next((variant for variant in self.variants if variant.inputs(*call) is not MISS), None)
+        return (lesson, variant.inputs) if variant and (lesson := variant.lesson()) else None
 
     def past_limit(self, fn: Any) -> Fallback | None:
         """Why there will be no further trace, if there will not."""

@@ -49,6 +49,11 @@ GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]  # changed
 NAMESPACE = {"forward_ad": torch.autograd.forward_ad, "profiler": torch.autograd.profiler}
 IN_FORWARD_AD = "forward_ad._current_level >= 0"
 PROFILING = "profiler._is_profiler_enabled"
+FLAGS = (vars(NAMESPACE["forward_ad"]), "_current_level"), (vars(NAMESPACE["profiler"]), "_is_profiler_enabled")
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def wrapper_names() -> dict[str, Any]:

@@ -87,6 +87,9 @@ class _Decompositions:
         return str(op) in self._kept or is_known_bad(op, args, kwargs) or not all(map(self._numbers.is_exact, numbers))
 
     def _sealed(self, op: Any, args: Any, kwargs: Any, is_ordered: bool) -> Any:
+        if op is aten.max_pool2d_with_indices.default and _pools_faster_by_channels(args[0]):
+            image = args[0].contiguous(memory_format=torch.channels_last)
+            return tuple(part.contiguous() for part in self._sealed(op, (image, *args[1:]), kwargs, is_ordered))
         result = sealing.call(op, args, kwargs, self._symbols, self._order if is_ordered else None)
         sizes = (n for t in pytree.tree_leaves(result) if t is not None for n in t.shape if type(n) in SYMBOLIC)
         if any(self._numbers.may_overflow(expression(size)) for size in sizes):
@@ -96,6 +99,17 @@ class _Decompositions:
 
 def table(kept: Container[str], seal: bool) -> Callable[[Graph, Symbols], dict[Any, Any]]:
     return lambda graph, symbols: _Decompositions(kept, seal, graph, symbols).table
+
+
+def _pools_faster_by_channels(image: torch.Tensor) -> bool:
+    """ATen uses vectors only across channels, which more than pays for two changes of layout."""
+    is_wide = image.dim() == 4 and type(image.shape[1]) is int and image.shape[1] >= 16
+    return (
+        is_wide
+        and image.is_cpu
+        and image.is_contiguous()
+        and not image.is_contiguous(memory_format=torch.channels_last)
+    )
 
 
 def _may_trap(a: Any, b: Any, **kwargs: Any) -> bool:

@@ -23,7 +23,7 @@ from .wrapper import NotNative, called, names_in
 
 
 class Driver:
-    def __init__(self, generated: Generated, graph: Graph) -> None:
+    def __init__(self, generated: Generated, graph: Graph, convolves: bool) -> None:
         self._kernels, self._inputs, body = wrapper.parse(generated.source)
         if any(len(spec.size) > MAX_RANK for spec in graph.inputs):
             raise NotNative("an input has too many dimensions")
@@ -32,7 +32,7 @@ class Driver:
         dtypes = generated.dtypes | {name: str(value.dtype) for name, value in (generated.constants | specs).items()}
         self._given = {*self._inputs, *generated.constants}
         body, self._results = self._with_named_results(body)
-        self._translator = translator = Translator(body, self._kernels, dtypes, set(symbols), self._given)
+        self._translator = translator = Translator(body, self._kernels, dtypes, set(symbols), self._given, convolves)
         self._layouts = {name: translator.layout(spec, symbols) for name, spec in specs.items()}
         self._python: list[str] = []
         self._runs: list[str] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Container
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,17 +13,22 @@ from ...runtime.run import graphs
 from ..graph.partition import partition, separate_outputs
 from ..graph.portable import Retraced
 from ..torch_api import codegen
-from . import decompositions, writes
+from . import convolutions, decompositions, writes
 from .driver import Driver
 from .toolchain import Toolchain
+
+log = logging.getLogger("aotmod")
 
 
 def lower(build: Build, graph: Graph, steps: dict[str, Graph], kept: Container[str]) -> None:
     """Fill in the build's programs and binaries. ``kept`` names operators that must stay ATen calls."""
     computation = build.computation
-    with codegen.inductor_settings(bool(computation.accelerators()), bool(graph.hints)):
+    on_gpu = bool(computation.accelerators())
+    convolves = not on_gpu and convolutions.are_native(graph)
+    with codegen.inductor_settings(on_gpu, bool(graph.hints), keeps_layouts=convolves):
         tools = Toolchain(build.toolchain["compiler"])
         build.programs = {"forward": Program(graph)}
+        node = tools.extension("node.cpp", "-O1") if computation.differentiable and not on_gpu else None
         if computation.differentiable:
             joint = Retraced(graph, decompositions.table(kept, seal=False))
             build.programs = partition(joint, computation, codegen.remove_no_ops)
@@ -30,15 +36,21 @@ def lower(build: Build, graph: Graph, steps: dict[str, Graph], kept: Container[s
         libraries = {}
         for name, program in build.programs.items():
             fresh = {"forward": computation.output_count, "backward": 0}.get(name, len(program.graph.outputs))
-            if program.graph.nodes and (library := _lower_program(program, fresh, kept, tools)):
+            if program.graph.nodes and (library := _lower_program(program, fresh, kept, tools, convolves)):
                 program.library = f"{name}.so"
                 libraries[program.library] = library  # it compiles beside Inductor's work on the next graph
     build.binaries = {
         name: path.result().read_bytes() for name, path in {loader.SUPPORT: tools.support, **libraries}.items()
     }
+    if node and (error := node.exception()):  # it rests on more of torch's internals than the rest does
+        log.info("autograd's node stays Python: %s", error)
+    elif node:
+        build.binaries[loader.NODE] = node.result().read_bytes()
 
 
-def _lower_program(program: Program, fresh: int, kept: Container[str], tools: Toolchain) -> Future[Path] | None:
+def _lower_program(
+    program: Program, fresh: int, kept: Container[str], tools: Toolchain, convolves: bool
+) -> Future[Path] | None:
     """The first ``fresh`` outputs must have memory of their own."""
     retraced, on_gpu = (
         Retraced(program.graph, decompositions.table(kept, seal=True)),
@@ -53,6 +65,6 @@ def _lower_program(program: Program, fresh: int, kept: Container[str], tools: To
     if on_gpu:
         program.source = generated.source
         return None
-    driver = Driver(generated, program.graph)
+    driver = Driver(generated, program.graph, convolves)
     program.source = driver.python()
     return tools.kernels(driver.cpp())

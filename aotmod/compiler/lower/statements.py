@@ -12,6 +12,7 @@ import torch
 from ...plan.model import TensorSpec
 from ...runtime.run.layout import span
 from ...runtime.source import as_tuple
+from ..torch_api import codegen
 from .wrapper import Kernel, NotNative, called, names_in
 
 MAX_RANK = 8  # kMaxRank in runtime/native/api.h
@@ -26,6 +27,7 @@ _OPERATORS = {
     ast.FloorDiv: "floor_div({}, {})",
     ast.Mod: "floor_mod({}, {})",
 }
+_FLOATS = "torch.float32", "torch.bfloat16", "torch.float16"
 _MATMULS = {f"extern_kernels.{name}": name.endswith(("addmm", "baddbmm")) for name in ("mm", "bmm", "addmm", "baddbmm")}
 _ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ATTENTION_BACKWARD = _ATTENTION.replace(".default", "_backward.default")
@@ -61,9 +63,10 @@ class Translator:
         dtypes: dict[str, str],
         integers: set[str],
         given: set[str],
+        convolves: bool,
     ) -> None:
         self._body, self._kernels, self.dtypes, self.integers = body, kernels, dtypes, integers
-        self._given = given
+        self._given, self._convolves = given, convolves
         self._absorbed: set[int] = set()
 
     def translate(self, index: int) -> Statement:
@@ -157,6 +160,8 @@ class Translator:
             self._allocate(statement, name, value.args[0], value.args[1], ast.unparse(value.args[2]))
         elif called(value) in (_ATTENTION, _ATTENTION_BACKWARD):
             self._attention(statement, index, name, value)
+        elif called(value) == "extern_kernels.convolution" and self._convolves:
+            self._convolution(statement, index, name, value)
         elif set(names_in(value)) - {"max", "min"} <= self.integers:
             statement.lines.append((name, self._integer(value)))
             self.integers.add(name)
@@ -181,12 +186,41 @@ class Translator:
         if "out" not in keywords or keywords.keys() - {"out", "alpha", "beta"}:
             raise NotNative(ast.unparse(call))
         (out, name), *operands = map(self._view, [keywords["out"], *call.args])
-        if self.dtypes.get(name) != "torch.float32":
-            raise NotNative("only float32 products are native")
+        if (dtype := self.dtypes.get(name, "")) not in _FLOATS:
+            raise NotNative(f"products of {dtype} are not native")
         alpha, beta = (_number(keywords.get(key), 1) for key in ("alpha", "beta"))
         bias = f"View bias = {operands[0][0]}; " if _MATMULS[called(call)] else ""
         arguments = [out, operands[-2][0], operands[-1][0], "&bias" if bias else "nullptr", alpha, beta]
+        arguments.insert(0, str(dtype_code(dtype)))
         statement.lines = [f"{{ {bias}call.matmul({', '.join(arguments)}); }}"]
+
+    def _convolution(self, statement: Statement, index: int, name: str, call: Any) -> None:
+        """The next statement says how its result is laid out."""
+        given = dict(zip(("image", "weight", "bias"), call.args)) | {word.arg: word.value for word in call.keywords}
+        promise: Any = getattr(self._body[index + 1], "value", None)
+        if called(promise) != "assert_size_stride" or ast.unparse(promise.args[0]) != name:
+            raise NotNative("the layout of its result is unknown")
+        (size, stride), dtype = promise.args[1:3], self.dtypes.get(name, "")
+        is_plain = (ast.unparse(given["transposed"]), ast.unparse(given["groups"])) == ("False", "1")
+        if not is_plain or dtype not in _FLOATS or len(size.elts) > 4 or ast.unparse(stride.elts[-1]) != "1":
+            raise NotNative("this kind of convolution is oneDNN's")
+        pairs = []
+        for key, unit in (("stride", "1"), ("padding", "0"), ("dilation", "1")):
+            numbers = list(map(self._integer, given[key].elts))
+            pairs.append(f"{{{unit if len(size.elts) == 3 else numbers[0]}, {numbers[-1]}}}")
+        image, weight = (self._view(given[key])[0] for key in ("image", "weight"))
+        bias = "" if isinstance(given["bias"], ast.Constant) else f"View bias = {self._view(given['bias'])[0]}; "
+        self._allocate(statement, name, size, stride, dtype)
+        statement.reads += names_in(size) + names_in(stride)
+        arguments = [
+            f"{{{dtype_code(dtype)}, {', '.join(pairs)}}}",
+            name,
+            image,
+            weight,
+            "&bias" if bias else "nullptr",
+        ]
+        statement.lines.append(f"{{ {bias}call.convolution({', '.join(arguments)}); }}")  # type: ignore[union-attr]
+        self._absorbed.add(index + 1)
 
     def _attention(self, statement: Statement, index: int, name: str, call: Any) -> None:
         """Its results are picked from a tuple by the next statements, which also say how they are laid out."""
@@ -201,10 +235,11 @@ class Translator:
         views = {
             key: self._view(node) for key, node in given.items() if not isinstance(node, (ast.Constant, ast.UnaryOp))
         }
-        if any(self.dtypes.get(base) != "torch.float32" for _, base in views.values()) or float(
-            _number(given.get("dropout_p"), 0)
-        ):
-            raise NotNative("only float32 attention is native")
+        dtype = self.dtypes.get(views["query"][1], "")
+        if dtype not in _FLOATS or float(_number(given.get("dropout_p"), 0)):
+            raise NotNative("attention of this dtype, or with dropout, is not native")
+        if dtype != "torch.float32" and backward:
+            raise NotNative("gradients are summed in place, which 16 bits are too few for")
         picks: dict[str, int] = {}
         layouts, absorbed = {}, set()
         for later, node in enumerate(self._body[index + 1 :], index + 1):
@@ -218,9 +253,12 @@ class Translator:
         results = {position: picked for picked, position in picks.items()}
         if picks.keys() != layouts.keys() or len(results) < len(picks) or not (backward or 0 in results):
             raise NotNative("the layout of its results is unknown")
+        is_decoding = not backward and ast.unparse(layouts[results[0]][0].elts[2]) == "1"
+        if dtype != "torch.float32" and not is_decoding and codegen.multiplies_natively(dtype):
+            raise NotNative("ATen has faster instructions for this dtype")
         statement.defines = {}
         for picked, (size, stride) in layouts.items():
-            self._allocate(statement, picked, size, stride, "torch.float32")
+            self._allocate(statement, picked, size, stride, "torch.float32" if picks[picked] else dtype)
             statement.reads += names_in(size) + names_in(stride)
         scale = _number(given.get("scale"), "1 / std::sqrt(double(query.size[3]))")
         mask, causal = "&attn_mask" if "attn_mask" in views else "nullptr", _number(given.get("is_causal"), 0)
@@ -228,7 +266,7 @@ class Translator:
         rest = ["out", "logsumexp", "grad_out", *pointers] if backward else [results[0], pointers[1]]
         block = [
             *(f"View {key} = {text};" for key, (text, _) in views.items()),
-            f"Attention problem{{query, key, value, {mask}, {causal} != 0, {scale}}};",
+            f"Attention problem{{{dtype_code(dtype)}, query, key, value, {mask}, {causal} != 0, {scale}}};",
             f"call.attention{'_backward' * backward}(problem, {', '.join(rest)});",
         ]
         statement.lines.append(f"{{ {' '.join(block)} }}")  # type: ignore[union-attr]

@@ -39,10 +39,13 @@ class Toolchain:
     def __init__(self, compiler: str) -> None:
         self._compiler, self._folder = compiler, codegen.scratch_folder() / "aotmod"
         self._folder.mkdir(exist_ok=True)
-        text, (command, made) = source("support.cpp"), codegen.cpp_command("main.cpp", links_torch=True)
-        self.support = _start(self._path(text, command, ".so"), command, made, text)
+        self.support = self.extension("support.cpp")
         self._command, self._made = codegen.cpp_command("main.cpp", links_torch=False)
         self._needs = [self._precompile(), *([self._stand_in_for_torch()] if sys.platform == "linux" else [])]
+
+    def extension(self, name: str, *options: str) -> Future[Path]:
+        text, (command, made) = source(name), codegen.cpp_command("main.cpp", links_torch=True)
+        return _start(self._path(text, [*command, *options], ".so"), [*command, *options], made, text)
 
     def kernels(self, text: str) -> Future[Path]:
         return _start(self._path(text, self._command, ".so"), self._command, self._made, text, self._needs)

@@ -18,6 +18,8 @@ from torch._guards import TracingContext
 from torch.utils._sympy import functions
 from torch.utils._triton import has_triton
 
+from ...runtime import torch_api
+
 GRAIN = 32768  # kGrain in runtime/native/driver.h
 
 # Of sympy's functions on sizes, those that C++ computes as Python does, unless they overflow or divide by zero.
@@ -26,7 +28,7 @@ CONVERSIONS = (functions.ToFloat, functions.TruncToInt, functions.FloorToInt, fu
 EXTREMES = (functions.Max, functions.Min)
 
 
-def inductor_settings(on_gpu: bool, symbolic: bool) -> Any:
+def inductor_settings(on_gpu: bool, symbolic: bool, keeps_layouts: bool) -> Any:
     return torch._inductor.config.patch(
         {
             "fallback_random": True,  # eager's random stream, which a double backward can replay
@@ -41,6 +43,7 @@ def inductor_settings(on_gpu: bool, symbolic: bool) -> Any:
             "cpp.vec_isa_ok": True,  # spares a test build per instruction set; the real build is the test
             "cpp.dynamic_threads": False,
             "cpp.threads": torch.get_num_threads(),
+            **({"layout_optimization": False} if keeps_layouts else {}),
             # Where sizes can change, a kernel decides on each call whether to start threads.
             **({} if symbolic else {"cpp.min_chunk_size": GRAIN // torch.get_num_threads() + 1}),
         }
@@ -132,3 +135,9 @@ def scratch_folder() -> Path:
     from torch._inductor.runtime.runtime_utils import cache_dir
 
     return Path(cache_dir())
+
+
+def multiplies_natively(dtype: str) -> bool:
+    """As the function of that name in runtime/native/matmul.h."""
+    features = torch_api.cpu_features().split()
+    return "sse2" not in features or {"torch.bfloat16": "avx512_bf16", "torch.float16": "amx_fp16"}[dtype] in features

@@ -11,11 +11,11 @@ from typing import Any
 
 from ...plan.constants import decode
 from ...plan.model import Plan
-from ...plan.paths import FN, SELF, STEPS
+from ...plan.paths import FN, SELF, STEPS, Read
 from ..native import loader
 
 # In the order of `enum Kind` in native/held.h.
-_KINDS = "fn self module type vars field lookup item has index len keys cell".split()
+_KINDS = "fn self module type vars field lookup item has index len keys cell code".split()
 
 
 def stable_reads(plan: Plan) -> list[int]:
@@ -30,6 +30,12 @@ def stable_reads(plan: Plan) -> list[int]:
     return sorted(stable)
 
 
+def _kind(read: Read) -> str:
+    if (read.step, read.arg) == ("field", "__code__"):
+        return "code"
+    return STEPS[read.step].native if read.step in STEPS else read.step
+
+
 def install(
     namespace: dict[str, Any], plan: Plan, gather: Any, stable: list[int], exported: list[int]
 ) -> Callable[[int], None]:
@@ -41,7 +47,7 @@ def install(
         return lambda owner: None
     steps = [
         (
-            _KINDS.index(STEPS[read.step].native if read.step in STEPS else read.step),
+            _KINDS.index(_kind(read)),
             position.get(read.parent, 0),
             decode(read.arg),
             read.guard in ("const", "pin"),

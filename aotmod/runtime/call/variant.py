@@ -18,7 +18,7 @@ from ..run import randomness, sealed
 from ..run.chain import Chain, renumbered, within
 from ..run.executable import accepts
 from ..source import SIZE_NAMES, as_tuple, attempt, function_source, identifier, run_source
-from . import effect_source, held
+from . import effect_source, held, shortcut
 from .checks import Learner, overlap
 from .gather import Gather
 from .guard_source import STEP_HELPERS, GuardWriter
@@ -76,16 +76,32 @@ class Variant:
         probe = function_source("probe(fn, self, args, kwargs)", [*self._guards, f"return [{', '.join(self._inputs)}]"])
         self.probe: Generated = run_source(probe, name, self._namespace)["probe"]
         self._source = ""
+        self._lesson: shortcut.Lesson | None = None
 
     @property
     def source(self) -> str:
         return f"{self._gather.source()}\n\n{self._source}"
 
-    def fits(self, call: paths.Call) -> bool:
+    def inputs(self, *call: Any) -> Any:
+        """As ``probe``, with what the builds assume checked too."""
         inputs = self.probe(*call)
-        if inputs is MISS or self.chain is None:
-            return inputs is not MISS
-        return accepts(self.chain.guards, inputs[: len(self.plan.build_symbols)])
+        if inputs is MISS or self.chain is None or accepts(self.chain.guards, inputs[: len(self.plan.build_symbols)]):
+            return inputs
+        return MISS
+
+    def fits(self, call: paths.Call) -> bool:
+        return self.inputs(*call) is not MISS
+
+    @property
+    def has_lesson(self) -> bool:
+        return self._lesson is not None
+
+    def lesson(self) -> shortcut.Lesson | None:
+        """What the native hit path needs in order to run it, if it may."""
+        is_watched = self._lesson and (
+            self._namespace["kernels"] is not self._lesson.kernels or torch_api.is_profiling()
+        )
+        return None if is_watched else self._lesson
 
     def serves(self, fn: Any, owner: Any) -> bool:
         """Whether the guards on the layer itself hold, whatever the arguments."""
@@ -100,6 +116,9 @@ class Variant:
         function = f"call_{identifier(self.name)}"
         self._source = function_source(f"{function}(fn, self, args, kwargs)", [*self._guards, *body])
         self.call = run_source(self._source, self.name, self._namespace)[function]
+        self._lesson = chain and shortcut.lesson_for(
+            self.plan, chain, self._namespace, set(self._stable), self._exported
+        )
 
     @contextlib.contextmanager
     def recording(self, calls: list[tuple[Any, list[Any]]]) -> Iterator[None]:

@@ -65,10 +65,16 @@ inline int64_t bytes(const View& v) {
 }
 
 struct Attention {
+  int dtype;  // of all but logsumexp, and perhaps the mask, which are float32
   const View &query, &key, &value;
   const View* mask;
   bool causal;
   double scale;
+};
+
+struct Convolution {
+  int dtype;
+  int64_t step[2], padding[2], dilation[2];
 };
 
 // One call of a driver. The support extension implements it. A driver takes all its inputs first and gives its
@@ -89,7 +95,9 @@ struct Call {
   virtual void output_integer(int64_t value) = 0;
   virtual void output_none() = 0;
   // out = beta * bias + alpha * a @ b, for matrices or batches of them.
-  virtual void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) = 0;
+  virtual void matmul(int dtype, const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) = 0;
+  // Of one or two dimensions, and one group. The output is contiguous.
+  virtual void convolution(const Convolution&, const View& out, const View& image, const View& weight, const View* bias) = 0;
   virtual void attention(const Attention&, const View& out, const View* logsumexp) = 0;
   virtual void attention_backward(const Attention&, const View& out, const View& logsumexp, const View& grad_out,
                                   const View* grad_query, const View* grad_key, const View* grad_value) = 0;

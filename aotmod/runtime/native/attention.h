@@ -1,4 +1,4 @@
-// Float32 attention, forward and backward, for a block of queries and a block of keys at a time.
+// Attention in float32, for a block of queries and a block of keys at a time. The forward also reads and writes 16 bits.
 #include <cmath>
 
 namespace aotmod {
@@ -14,11 +14,6 @@ inline Floats exponential(Floats x) {
   for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f}) sum = sum * r + term;
   Floats power = (Floats)(((Ints)shifted + 127) << 23);
   return x < -87.f ? Floats{} : sum * power;
-}
-
-inline float total(Floats v) {
-  UNROLLED for (int count = W; count > 1; count /= 2) v = fold(v, v);
-  return v[0];
 }
 
 inline float largest(const float* row, int64_t n) {
@@ -45,18 +40,6 @@ inline float exponentiate(float* row, int64_t n, int64_t width, float shift) {
   return total(sum);
 }
 
-// Room for the scores of one block, on the stack if they are few.
-class Scores {
-  float few_[1024];
-  std::vector<float> many_;
-
- public:
-  Matrix matrix(int64_t rows, int64_t columns) {
-    if (rows * columns > 1024) many_.resize(rows * columns);
-    return {rows * columns > 1024 ? many_.data() : few_, rows, columns, columns, 1};
-  }
-};
-
 // One query head of one batch entry.
 struct Head {
   const Attention& problem;
@@ -65,7 +48,7 @@ struct Head {
   int64_t offset(const View& v) const {  // keys and values may have fewer heads, and a mask may have only one
     return (v.size[0] == 1 ? 0 : batch * v.stride[0]) + head * v.size[1] / problem.query.size[1] * v.stride[1];
   }
-  Matrix of(const View& v) const { return last_two(v, offset(v)); }
+  Matrix of(const View& v) const { return last_two(v, Type(problem.dtype), offset(v)); }
   float& per_row(const View& v, int64_t i) const { return v.floats()[offset(v) + i * v.stride[2]]; }
   int64_t visible(int64_t i) const { return problem.causal ? std::min(i + 1, problem.key.size[2]) : problem.key.size[2]; }
 };
@@ -84,15 +67,15 @@ struct Tile {
   Matrix by_key(const View& v) const { return head.of(v).row_range(first_key, columns); }
   int64_t visible(int64_t i) const { return std::min(columns, head.visible(first + i) - first_key); }
 
-  Matrix scores(Scores& memory) const {
+  Matrix scores(Memory& memory) const {
     const Attention& p = head.problem;
     Matrix result = memory.matrix(rows, columns);
-    if (p.mask) {
-      Matrix mask = last_two(*p.mask, p.mask->rank == 4 ? head.offset(*p.mask) : 0, 0, 0).row_range(first, rows);
-      mask.data += first_key * mask.column_step;
-      assign(result, mask, 1);
+    Matrix mask = result;
+    if (const View* v = p.mask) {
+      mask = last_two(*v, Type(p.dtype), v->rank == 4 ? head.offset(*v) : 0, p.query.size[2], p.key.size[2]);
+      mask = mask.row_range(first, rows).column_range(first_key, columns);
     }
-    product(result, by_query(p.query), by_key(p.key).transposed(), p.scale, p.mask);
+    multiply({result, by_query(p.query), by_key(p.key).transposed(), mask, float(p.scale), p.mask ? 1.f : 0.f});
     return result;
   }
 };
@@ -102,16 +85,18 @@ inline double attention_work(const Attention& p) {
 }
 
 // Each row keeps its largest score so far, and the sum of its weights relative to that score.
-inline void attend(const Head& head, int64_t first, Scores& memory, const View& out, const View* logsumexp) {
+inline void attend(const Head& head, int64_t first, Memory& memory, const View& out, const View* logsumexp) {
   float peaks[kQueryBlock], sums[kQueryBlock];
+  Memory partial;
   for (int64_t first_key = 0;; first_key += kKeyBlock) {
     Tile tile(head, first, first_key);
     Matrix weights = tile.scores(memory), mixed = tile.by_query(out);
     bool last = tile.is_last();
+    if (!mixed.is_float() && (first_key || !last)) mixed = partial.matrix(mixed.rows, mixed.columns);
     for (int64_t i = 0; i < tile.rows; i++) {
-      float peak = std::max(first_key ? peaks[i] : -INFINITY, largest(weights.row(i), tile.visible(i)));
+      float peak = std::max(first_key ? peaks[i] : -INFINITY, largest(weights.at(i), tile.visible(i)));
       float shift = peak == -INFINITY ? 0 : peak;  // a row that is masked out whole gives zeros, as in ATen
-      float sum = exponentiate(weights.row(i), tile.visible(i), tile.columns, shift), earlier = 0;
+      float sum = exponentiate(weights.at(i), tile.visible(i), tile.columns, shift), earlier = 0;
       if (first_key) earlier = std::exp(peaks[i] - shift), sum += earlier * sums[i];
       peaks[i] = peak, sums[i] = sum;
       if (last) {
@@ -122,7 +107,7 @@ inline void attend(const Head& head, int64_t first, Scores& memory, const View& 
       }
       if (first_key) assign(mixed.row_range(i, 1), mixed.row_range(i, 1), earlier);
     }
-    product(mixed, weights, tile.by_key(head.problem.value), 1, first_key > 0);
+    multiply({last ? tile.by_query(out) : mixed, weights, tile.by_key(head.problem.value), mixed, 1, first_key ? 1.f : 0.f});
     if (last) return;
   }
 }
@@ -142,7 +127,7 @@ inline void attention(const Attention& p, const View& out, const View* logsumexp
   int64_t heads = p.query.size[1];
   for_each(p.query.size[0] * heads, attention_work(p) > (1 << 14), [&](int64_t index) {
     Head head{p, index / heads, index % heads};
-    Scores memory;
+    Memory memory;
     for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) attend(head, first, memory, out, logsumexp);
   });
 }
@@ -150,9 +135,9 @@ inline void attention(const Attention& p, const View& out, const View* logsumexp
 inline float dot(const Matrix& a, const Matrix& b, int64_t i) {
   Floats sums = {};
   if (a.column_step == 1 && b.column_step == 1) {
-    for (int64_t j = 0; j < a.columns; j += W) sums += load(a.row(i) + j, a.columns - j) * load(b.row(i) + j, a.columns - j);
+    for (int64_t j = 0; j < a.columns; j += W) sums += load(a.at(i) + j, a.columns - j) * load(b.at(i) + j, a.columns - j);
   } else {
-    for (int64_t j = 0; j < a.columns; j++) sums[0] += a.row(i)[j * a.column_step] * b.row(i)[j * b.column_step];
+    for (int64_t j = 0; j < a.columns; j++) sums[0] += a.at(i)[j * a.column_step] * b.at(i)[j * b.column_step];
   }
   return total(sums);
 }
@@ -163,24 +148,24 @@ inline void attention_backward(const Attention& p, const View& out, const View& 
   for (const View* sum : {grad_key, grad_value}) {
     if (sum && bytes(*sum)) std::memset(sum->data, 0, bytes(*sum));
   }
-  auto add_gradients = [&](const Tile& tile, Scores& weight_memory, Scores& slope_memory) {
+  auto add_gradients = [&](const Tile& tile, Memory& weight_memory, Memory& slope_memory) {
     Matrix weights = tile.scores(weight_memory), slopes = slope_memory.matrix(tile.rows, tile.columns);
-    product(slopes, tile.by_query(grad_out), tile.by_key(p.value).transposed(), 1, false);
+    multiply(slopes, tile.by_query(grad_out), tile.by_key(p.value).transposed(), 1, false);
     for (int64_t i = 0; i < tile.rows; i++) {
-      exponentiate(weights.row(i), tile.visible(i), tile.columns, tile.head.per_row(logsumexp, tile.first + i));
+      exponentiate(weights.at(i), tile.visible(i), tile.columns, tile.head.per_row(logsumexp, tile.first + i));
       float mean = dot(tile.by_query(grad_out), tile.by_query(out), i);
       for (int64_t j = 0, n = tile.columns; j < n; j += W) {
-        store(slopes.row(i) + j, load(weights.row(i) + j, n - j) * (load(slopes.row(i) + j, n - j) - mean), n - j);
+        store(slopes.at(i) + j, load(weights.at(i) + j, n - j) * (load(slopes.at(i) + j, n - j) - mean), n - j);
       }
     }
-    if (grad_value) product(tile.by_key(*grad_value), weights.transposed(), tile.by_query(grad_out), 1, true);
-    if (grad_query) product(tile.by_query(*grad_query), slopes, tile.by_key(p.key), p.scale, tile.first_key > 0);
-    if (grad_key) product(tile.by_key(*grad_key), slopes.transposed(), tile.by_query(p.query), p.scale, true);
+    if (grad_value) multiply(tile.by_key(*grad_value), weights.transposed(), tile.by_query(grad_out), 1, true);
+    if (grad_query) multiply(tile.by_query(*grad_query), slopes, tile.by_key(p.key), p.scale, tile.first_key > 0);
+    if (grad_key) multiply(tile.by_key(*grad_key), slopes.transposed(), tile.by_query(p.query), p.scale, true);
   };
   // One thread takes all the query heads that share a key head, since they add to the same gradients.
   int64_t groups = p.key.size[1];
   for_each(p.query.size[0] * groups, attention_work(p) > (1 << 14), [&](int64_t index) {
-    Scores weight_memory, slope_memory;
+    Memory weight_memory, slope_memory;
     for (int64_t member = 0, group = p.query.size[1] / groups; member < group; member++) {
       Head head{p, index / groups, index % groups * group + member};
       for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) {

@@ -1,11 +1,10 @@
-// One call of a driver, from Python: the boundary at which tensors are checked, kept alive and made.
+// One call of a driver: the boundary at which tensors are checked, kept alive and made.
 namespace aotmod {
 
 // Owners 0 to n - 1 are the inputs. The rest are the tensors made during the call.
-class PythonCall final : public Call {
+class Boundary : public Call {
   static constexpr double kLong = 1 << 18;  // operations
 
-  PyObject* inputs_;
   const int input_count_;
   enum Use : char { kUnused, kShared, kTaken, kDropped };
   c10::SmallVector<Use, 64> uses_;
@@ -15,35 +14,28 @@ class PythonCall final : public Call {
   c10::SmallVector<at::TensorBase, 32> made_;
   c10::SmallVector<bool, 32> returned_;
   c10::SmallVector<c10::DataPtr, 16> scratch_;
-  c10::SmallVector<PyObject*, 32> outputs_;
   double operations_ = 0;
+  const bool has_lock_;
+  bool is_long_ = false;
   PyThreadState* unlocked_ = nullptr;
 
   static c10::IntArrayRef list(const int64_t* numbers, int count) { return {numbers, size_t(count)}; }
 
-  PyObject* item(int index) const {
-    if (index >= PyList_GET_SIZE(inputs_)) refuse("an input is missing");
-    return PyList_GET_ITEM(inputs_, index);
-  }
-
-  void lock() {
-    if (unlocked_) PyEval_RestoreThread(std::exchange(unlocked_, nullptr));
-  }
-
   // This can run any Python code, so kernels may follow only if the storages are held.
   void let_go() {
     for (int i = 0; i < input_count_; i++) {
-      if (uses_[i] >= kTaken) uses_[i] = kUnused, PyList_SetItem(inputs_, i, Py_NewRef(Py_None));
+      if (uses_[i] >= kTaken) uses_[i] = kUnused, clear(i);
     }
   }
 
   [[gnu::noinline]] void unlock() {
     held_.resize(input_count_);
     for (int i = 0; i < input_count_; i++) {
-      if (uses_[i] == kShared || uses_[i] == kTaken) held_[i] = unpack(item(i)).storage();
+      if (uses_[i] == kShared || uses_[i] == kTaken) held_[i] = given(i).storage();
     }
     let_go();
-    unlocked_ = PyEval_SaveThread();
+    is_long_ = true;
+    if (has_lock_) unlocked_ = PyEval_SaveThread();
   }
 
   static std::vector<char>& spare_frame() {
@@ -51,36 +43,29 @@ class PythonCall final : public Call {
     return memory;
   }
 
-  void give(PyObject* object) {
-    if (!object) throw std::bad_alloc();
-    outputs_.push_back(object);
+ protected:
+  virtual const at::TensorBase& given(int index) const = 0;
+  virtual void clear(int index) = 0;
+  virtual void give(at::TensorBase&& output) = 0;
+
+  Boundary(int input_count, bool has_lock) : input_count_(input_count), uses_(input_count, kUnused), has_lock_(has_lock) {}
+
+  void lock() {
+    if (unlocked_) PyEval_RestoreThread(std::exchange(unlocked_, nullptr));
   }
 
- public:
-  explicit PythonCall(PyObject* inputs) : inputs_(inputs), input_count_(PyList_GET_SIZE(inputs)), uses_(input_count_, kUnused) {}
-  ~PythonCall() {
+  void end() {
     lock();
     if (!frame_.empty()) frame_.swap(spare_frame());
     let_go();
-    for (PyObject* output : outputs_) Py_DECREF(output);
-  }
-  PyObject* result() { return lock(), steal_into_tuple(outputs_); }
-
-  int64_t integer(int index) override {
-    int overflow = !PyLong_Check(item(index));
-    int64_t value = overflow ? 0 : PyLong_AsLongLongAndOverflow(item(index), &overflow);
-    if (overflow) refuse("an input is not an int of 64 bits");
-    return value;
   }
 
+ public:
   View input(int index, int dtype, bool take) override {
-    const at::TensorBase& t = unpack(item(index));
+    if (index >= input_count_) refuse("an input is missing");
+    const at::TensorBase& t = given(index);
     const c10::TensorImpl* impl = t.unsafeGetTensorImpl();
-    using Key = c10::DispatchKey;
-    constexpr c10::DispatchKeySet kIndirect({Key::Python, Key::ZeroTensor, Key::Conjugate, Key::Negative, Key::Functionalize});
-    if (!impl->key_set().has(Key::CPU) || impl->key_set().has_any(kIndirect) || !impl->has_storage()) {
-      refuse("an input is not a plain dense tensor on the CPU");
-    }
+    if (!is_plain(t)) refuse("an input is not a plain dense tensor on the CPU");
     if (t.scalar_type() != c10::ScalarType(dtype) || t.dim() > kMaxRank) refuse("an input has an unexpected dtype or rank");
     View v;
     v.itemsize = t.itemsize(), v.owner = index, v.rank = t.dim();
@@ -109,7 +94,7 @@ class PythonCall final : public Call {
   }
 
   void drop(int index) override {
-    if (unlocked_) held_[index] = {};
+    if (is_long_) held_[index] = {};
     else uses_[index] = kDropped;
   }
 
@@ -120,7 +105,7 @@ class PythonCall final : public Call {
   }
 
   void expect(double operations) override {
-    if (!unlocked_ && (operations_ += operations) > kLong) unlock();
+    if (!is_long_ && (operations_ += operations) > kLong) unlock();
   }
 
   int threads() override { return has_team() = true, at::get_num_threads(); }
@@ -148,8 +133,8 @@ class PythonCall final : public Call {
   void output(const View& v) override {
     lock();
     int made = v.owner - input_count_;
-    at::TensorBase t = made < 0 ? unpack(item(v.owner)) : made_[made];
-    const c10::Storage& storage = made < 0 && !held_.empty() ? held_[v.owner] : t.storage();
+    at::TensorBase t = made < 0 ? given(v.owner) : made_[made];
+    const c10::Storage& storage = made < 0 && is_long_ ? held_[v.owner] : t.storage();
     auto size = list(v.size, v.rank), stride = list(v.stride, v.rank);
     int64_t extent = bytes(v), start = extent ? v.data - static_cast<const char*>(storage.data()) : 0;
     if (start < 0 || uint64_t(start + extent) > storage.nbytes()) refuse("an output lies outside its storage");
@@ -161,15 +146,17 @@ class PythonCall final : public Call {
       t.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, start / v.itemsize);
     }
     if (made >= 0) returned_[made] = true;
-    give(THPVariable_Wrap(t));
+    give(std::move(t));
   }
 
-  void output_integer(int64_t value) override { lock(), give(PyLong_FromLongLong(value)); }
-  void output_none() override { lock(), give(Py_NewRef(Py_None)); }
-
-  void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) override {
+  void matmul(int dtype, const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) override {
     expect(matmul_work(out, a));
-    aotmod::matmul(out, a, b, bias, alpha, beta);
+    aotmod::matmul(Type(dtype), out, a, b, bias, alpha, beta);
+  }
+
+  void convolution(const Convolution& problem, const View& out, const View& image, const View& weight, const View* bias) override {
+    expect(convolution_work(out, weight));
+    aotmod::convolution(problem, out, image, weight, bias);
   }
 
   void attention(const Attention& problem, const View& out, const View* logsumexp) override {
@@ -182,6 +169,54 @@ class PythonCall final : public Call {
     expect(attention_work(problem));
     aotmod::attention_backward(problem, out, logsumexp, grad_out, grad_query, grad_key, grad_value);
   }
+};
+
+// A call with a list of Python's ints and tensors.
+class PythonCall final : public Boundary {
+  PyObject* inputs_;
+  c10::SmallVector<PyObject*, 32> outputs_;
+
+  const at::TensorBase& given(int index) const override { return unpack(PyList_GET_ITEM(inputs_, index)); }
+  void clear(int index) override { PyList_SetItem(inputs_, index, Py_NewRef(Py_None)); }
+  void give(at::TensorBase&& output) override { give(THPVariable_Wrap(output)); }
+  void give(PyObject* object) { object ? outputs_.push_back(object) : throw std::bad_alloc(); }
+
+ public:
+  explicit PythonCall(PyObject* inputs) : Boundary(PyList_GET_SIZE(inputs), true), inputs_(inputs) {}
+  ~PythonCall() {
+    end();
+    for (PyObject* output : outputs_) Py_DECREF(output);
+  }
+  PyObject* result() { return lock(), steal_into(outputs_); }
+
+  int64_t integer(int index) override {
+    int overflow = index >= PyList_GET_SIZE(inputs_) || !PyLong_Check(PyList_GET_ITEM(inputs_, index));
+    int64_t value = overflow ? 0 : PyLong_AsLongLongAndOverflow(PyList_GET_ITEM(inputs_, index), &overflow);
+    if (overflow) refuse("an input is not an int of 64 bits");
+    return value;
+  }
+
+  void output_integer(int64_t value) override { lock(), give(PyLong_FromLongLong(value)); }
+  void output_none() override { lock(), give(Py_NewRef(Py_None)); }
+};
+
+// A call from an autograd node, which makes no Python objects.
+class NativeCall final : public Boundary {
+  c10::IntArrayRef symbols_;
+  Tensors &inputs_, &outputs_;
+
+  const at::TensorBase& given(int index) const override { return inputs_[index - symbols_.size()]; }
+  void clear(int index) override { inputs_[index - symbols_.size()].reset(); }
+  void give(at::TensorBase&& output) override { outputs_.push_back(std::move(output)); }
+
+ public:
+  NativeCall(c10::IntArrayRef symbols, Tensors& inputs, Tensors& outputs, bool has_lock)
+      : Boundary(symbols.size() + inputs.size(), has_lock), symbols_(symbols), inputs_(inputs), outputs_(outputs) {}
+  ~NativeCall() { end(); }
+
+  int64_t integer(int index) override { return symbols_.at(index); }
+  void output_integer(int64_t) override { refuse("an output is not a tensor"); }
+  void output_none() override { outputs_.emplace_back(); }
 };
 
 }  // namespace aotmod

@@ -11,8 +11,20 @@
 
 namespace aotmod {
 
+// It changes with each change of the dict, and no two dicts have the same. It is 0 where that is not known.
+inline uint64_t version_of(PyObject* dict) {
+#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  auto* object = reinterpret_cast<PyDictObject*>(dict);
+  // From 3.13, setting an attribute that is stored inside its object leaves the version of its __dict__ as it was.
+  return PY_VERSION_HEX >= 0x030C0000 && object->ma_values ? 0 : object->ma_version_tag;
+#else
+  return 0;
+#endif
+}
+
 class Held {
-  enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kHas, kIndex, kLen, kKeys, kCell };
+  enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kHas, kIndex, kLen, kKeys, kCell, kCode };
   struct Step {
     Kind kind;
     int parent;
@@ -22,32 +34,29 @@ class Held {
   struct Seen {
     PyObject* value;
     PyTypeObject* type;
-    uint64_t version;  // of the parent, if that is a dict
+    uint64_t version;  // of the parent, if that is a dict or a class
     PyWeakReference* weak;
   };
+
+ public:
   struct Snapshot {
     std::vector<Seen> seen;
     PyObject* owned = PyList_New(0);
     ~Snapshot() { Py_XDECREF(owned); }
   };
 
+ private:
   PyObject* description_;  // owns the steps' arguments
   std::vector<Step> steps_;
   std::vector<int> exported_;
-  std::unordered_map<PyObject*, std::unique_ptr<Snapshot>> snapshots_;
+  std::unordered_map<PyObject*, std::shared_ptr<Snapshot>> snapshots_;
 
   static PyObject* absent() { return reinterpret_cast<PyObject*>(&PyBaseObject_Type); }
-  static bool looks_into_dict(Kind kind) { return kind == kItem || kind == kHas || kind == kKeys; }
 
-  static uint64_t version(PyObject* dict) {
-#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    auto* object = reinterpret_cast<PyDictObject*>(dict);
-    // From 3.13, setting an attribute that is stored inside its object leaves the version of its __dict__ as it was.
-    return PY_VERSION_HEX >= 0x030C0000 && object->ma_values ? 0 : object->ma_version_tag;
-#else
-    return 0;  // unknown, so look again
-#endif
+  static uint64_t version(Kind kind, PyObject* parent) {
+    if (kind == kLookup) return reinterpret_cast<PyTypeObject*>(parent)->tp_version_tag;  // a change makes it 0
+    if (kind == kModule) return version_of(PyImport_GetModuleDict());
+    return kind == kItem || kind == kHas || kind == kKeys ? version_of(parent) : 0;
   }
 
   static PyObject* borrowed(PyObject* value) {
@@ -67,6 +76,7 @@ class Held {
       case kType: return reinterpret_cast<PyObject*>(Py_TYPE(parent));
       case kVars: return borrowed(PyObject_GenericGetDict(parent, nullptr));
       case kField: return borrowed(PyObject_GetAttr(parent, step.arg));
+      case kCode: return PyFunction_Check(parent) ? PyFunction_GET_CODE(parent) : borrowed(PyObject_GetAttr(parent, step.arg));
       case kLookup: return PyType_Check(parent) ? or_absent(_PyType_Lookup((PyTypeObject*)parent, step.arg)) : nullptr;
       case kItem: return PyDict_Check(parent) ? or_absent(PyDict_GetItem(parent, step.arg)) : nullptr;
       case kHas: return !PyDict_Check(parent) ? nullptr : PyDict_GetItem(parent, step.arg) ? Py_True : Py_False;
@@ -94,23 +104,8 @@ class Held {
     return true;
   }
 
-  bool unchanged(Snapshot& snapshot, PyObject* fn, PyObject* self) const {
-    Seen* all = snapshot.seen.data();
-    for (size_t i = 0; i < steps_.size(); i++) {
-      const Step& step = steps_[i];
-      PyObject* parent = all[step.parent].value;
-      uint64_t now = looks_into_dict(step.kind) ? version(parent) : 0;
-      if (now && now == all[i].version) continue;
-      if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
-      if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
-      if (all[i].weak && all[i].weak->wr_object != all[i].value) return false;
-      all[i].version = now;
-    }
-    return true;
-  }
-
-  std::unique_ptr<Snapshot> take_all(PyObject* fn, PyObject* self) const {
-    auto snapshot = std::make_unique<Snapshot>();
+  std::shared_ptr<Snapshot> take_all(PyObject* fn, PyObject* self) const {
+    auto snapshot = std::make_shared<Snapshot>();
     snapshot->seen.reserve(steps_.size());
     for (const Step& step : steps_) {
       PyObject* parent = step.kind > kModule ? snapshot->seen[step.parent].value : nullptr;
@@ -123,7 +118,7 @@ class Held {
       if (!kept || (owned && PyList_Append(snapshot->owned, kept))) return nullptr;
       if (weakly) Py_DECREF(kept);
       if (keys) Py_DECREF(value);
-      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), looks_into_dict(step.kind) ? version(parent) : 0,
+      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), version(step.kind, parent),
                                 weakly ? reinterpret_cast<PyWeakReference*>(kept) : nullptr});
     }
     return snapshot;
@@ -139,21 +134,47 @@ class Held {
   }
   ~Held() { Py_DECREF(description_); }
 
-  // The references as a tuple, or None if they must be gathered again.
-  PyObject* get(PyObject* fn, PyObject* self) {
-    auto found = snapshots_.find(self == Py_None ? fn : self);
-    if (found == snapshots_.end() || !unchanged(*found->second, fn, self)) {
-      PyErr_Clear();
-      Py_RETURN_NONE;
+  bool unchanged(Snapshot& snapshot, PyObject* fn, PyObject* self) const {
+    Seen* all = snapshot.seen.data();
+    for (size_t i = 0; i < steps_.size(); i++) {
+      const Step& step = steps_[i];
+      PyObject* parent = all[step.parent].value;
+      uint64_t now = version(step.kind, parent);
+      if (now && now == all[i].version) continue;
+      if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
+      if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
+      if (all[i].weak && all[i].weak->wr_object != all[i].value) return false;
+      all[i].version = step.kind == kLookup ? version(kLookup, parent) : now;
     }
+    return true;
+  }
+
+  // Null if the references must be gathered again.
+  std::shared_ptr<Snapshot> current(PyObject* fn, PyObject* self) const {
+    auto found = snapshots_.find(self == Py_None ? fn : self);
+    if (found != snapshots_.end() && unchanged(*found->second, fn, self)) return found->second;
+    return PyErr_Clear(), nullptr;
+  }
+
+  // Borrowed. None stands for a length.
+  std::vector<PyObject*> references(const Snapshot& snapshot) const {
+    std::vector<PyObject*> values;
+    for (int index : exported_) values.push_back(steps_[index].kind == kLen ? Py_None : snapshot.seen[index].value);
+    return values;
+  }
+
+  // The references as a tuple, or None if they must be gathered again.
+  PyObject* get(PyObject* fn, PyObject* self) const {
+    std::shared_ptr<Snapshot> snapshot = current(fn, self);
+    if (!snapshot) Py_RETURN_NONE;
     // Own them first: making a tuple can run the garbage collector, and with it any code.
     c10::SmallVector<PyObject*, 64> values;
     for (int index : exported_) {
-      PyObject* value = found->second->seen[index].value;
+      PyObject* value = snapshot->seen[index].value;
       bool length = steps_[index].kind == kLen;
       values.push_back(length ? PyLong_FromSsize_t(reinterpret_cast<Py_ssize_t>(value) - 1) : Py_NewRef(value));
     }
-    return steal_into_tuple(values);
+    return steal_into(values);
   }
 
   // The guards are checked again after the snapshot, so that another thread's change cannot slip between them.
@@ -170,5 +191,7 @@ class Held {
 
   void forget(PyObject* address) { snapshots_.extract(static_cast<PyObject*>(PyLong_AsVoidPtr(address))); }
 };
+
+inline Held& held(PyObject* capsule) { return unwrap<Held>(capsule); }
 
 }  // namespace aotmod

@@ -10,6 +10,7 @@ import importlib.util
 import itertools
 import os
 import tempfile
+import types
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -17,10 +18,10 @@ import torch
 
 from .. import torch_api
 
-SUPPORT = "support.so"  # the name of support.cpp, compiled, among a build's binaries
+SUPPORT, NODE = "support.so", "node.so"  # the names of support.cpp and node.cpp, compiled, among a build's binaries
 
-support: Any = None  # that extension, once any build has brought it
-direct_call: Any = lambda calls, module, detours: None  # until then, twins go by way of Module.__call__
+support: Any = None  # each extension, once any build has brought it
+node: Any = None
 _libraries: dict[bytes, ctypes.CDLL] = {}
 _serial = itertools.count()
 
@@ -42,16 +43,21 @@ def _as_file(binary: bytes) -> Iterator[str]:
         yield path
 
 
-def load_support(binary: bytes) -> None:
-    global support, direct_call
-    if support is None:
-        with _as_file(binary) as path:
-            loader = importlib.machinery.ExtensionFileLoader("aotmod_support", path)
-            module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=path))
-        probe = torch.empty(0, device="cpu")
+def _extension(name: str, binary: bytes) -> Any:
+    with _as_file(binary) as path:
+        loader = importlib.machinery.ExtensionFileLoader(name, path)
+        return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=path))
+
+
+def load_extensions(binaries: dict[str, bytes]) -> None:
+    global support, node
+    if support is None and SUPPORT in binaries:
+        module, probe = _extension("aotmod_support", binaries[SUPPORT]), torch.empty(0, device="cpu")
         if module.impl_address(probe) != torch_api.impl_address(probe):
             raise ImportError("this torch lays out its Python tensors in an unknown way")
-        support, direct_call = module, module.direct_call
+        support = module
+    if node is None and NODE in binaries:
+        node = _extension("aotmod_node", binaries[NODE])
 
 
 def load_run(binary: bytes, symbol: str) -> Any:
@@ -61,3 +67,7 @@ def load_run(binary: bytes, symbol: str) -> Any:
         with _as_file(binary) as path:
             _libraries[key] = ctypes.CDLL(path)
     return support.bind_run(ctypes.cast(_libraries[key][symbol], ctypes.c_void_p).value)
+
+
+def is_native(kernels: Any) -> bool:
+    return type(kernels) is types.BuiltinFunctionType

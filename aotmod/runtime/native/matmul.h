@@ -1,229 +1,128 @@
-// Float32 matrix products. With few rows, calling BLAS costs more than the arithmetic, so those are done here.
-// Weights are read in place on every call: there is no packed copy to go stale.
-#pragma GCC optimize("fp-contract=fast")
-
-#include <algorithm>
-#include <cstring>
-#include <vector>
-
+// Matrix products: chooses between the kernels of tiles.h and torch's libraries, and shares the work among threads.
 extern "C" __attribute__((weak)) void sgemm_(const char*, const char*, const int*, const int*, const int*, const float*,
                                              const float*, const int*, const float*, const int*, const float*, float*,
                                              const int*);
 
 namespace aotmod {
 
-#if defined(__AVX512F__)
-constexpr int W = 16;
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
-#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
-#elif defined(__AVX2__)
-constexpr int W = 8;
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
-#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
-#else
-constexpr int W = 4;
-#define EVEN_LANES 0, 2, 4, 6
-#define ODD_LANES 1, 3, 5, 7
-#endif
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
-#endif
-#define UNROLLED _Pragma("GCC unroll 16")
+inline bool is_row_major(const Matrix& m) { return m.has_dense_rows() && (m.rows == 1 || m.row_step >= m.columns); }
 
-typedef float Floats __attribute__((vector_size(4 * W)));
-typedef int Ints __attribute__((vector_size(4 * W)));
-
-inline Ints first_lanes(int64_t n) { return (Ints{EVEN_LANES} >> 1) < static_cast<int>(std::min<int64_t>(n, W)); }
-
-// The first n floats, then zeros.
-inline Floats load(const float* from, int64_t n = W) {
-  Floats v = {};
-#ifdef __AVX512F__
-  if (n < W) return __builtin_ia32_loadups512_mask(from, v, (1u << n) - 1);
-#elif defined(__AVX2__)
-  if (n < W) return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(from), first_lanes(n));
-#endif
-  n < W ? std::memcpy(&v, from, 4 * n) : std::memcpy(&v, from, sizeof v);
-  return v;
+inline bool fits_blas(const Matrix& m) {
+  return (is_row_major(m) || is_row_major(m.transposed())) && std::max({m.rows, m.columns, m.row_step, m.column_step}) < (1LL << 31);
 }
 
-inline void store(float* to, Floats v, int64_t n = W) {
-#ifdef __AVX512F__
-  if (n < W) return __builtin_ia32_storeups512_mask(to, v, (1u << n) - 1);
-#elif defined(__AVX2__)
-  if (n < W) return __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(to), first_lanes(n), v);
-#endif
-  n < W ? std::memcpy(to, &v, 4 * n) : std::memcpy(to, &v, sizeof v);
+inline void by_blas(const Product& p) {
+  if (!is_row_major(p.c)) return by_blas(p.transposed());
+  auto leading = [](Matrix m) { return m = is_row_major(m) ? m : m.transposed(), m.rows == 1 ? m.columns : m.row_step; };
+  int m = p.c.rows, n = p.c.columns, k = p.a.columns, lda = leading(p.a), ldb = leading(p.b), ldc = leading(p.c);
+  if (p.beta != 0 && p.start.data != p.c.data) assign(p.c, p.start);
+  sgemm_(is_row_major(p.b) ? "N" : "T", is_row_major(p.a) ? "N" : "T", &n, &m, &k, &p.alpha, p.b.at(0), &ldb, p.a.at(0), &lda,
+         &p.beta, p.c.at(0), &ldc);
 }
 
-// Sums neighbouring lanes: those of a fill the lower half, and those of b the upper.
-inline Floats fold(Floats a, Floats b) { return SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES); }
-
-struct Matrix {
-  float* data;
-  int64_t rows, columns, row_step, column_step;
-
-  float* row(int64_t i) const { return data + i * row_step; }
-  Matrix transposed() const { return {data, columns, rows, column_step, row_step}; }
-  Matrix row_range(int64_t first, int64_t count) const { return {row(first), count, columns, row_step, column_step}; }
-  bool row_major() const { return (columns == 1 || column_step == 1) && (rows == 1 || row_step >= columns); }
-  int leading() const { return rows == 1 ? columns : row_step; }
-};
-
-inline void assign(const Matrix& to, const Matrix& from, float factor) {
-  for (int64_t i = 0; i < to.rows; i++) {
-    float *target = to.row(i), *source = from.row(i);
-    if (to.column_step == 1 && from.column_step == 1) {
-      for (int64_t j = 0; j < to.columns; j += W) {
-        store(target + j, factor * load(source + j, to.columns - j), to.columns - j);
-      }
-    } else {
-      for (int64_t j = 0; j < to.columns; j++) target[j * to.column_step] = factor * source[j * from.column_step];
-    }
-  }
-}
-
-inline Matrix packed(const Matrix& m, std::vector<float>& memory) {
-  memory.resize(m.rows * m.columns);
-  Matrix copy{memory.data(), m.rows, m.columns, m.columns, 1};
-  assign(copy, m, 1);
-  return copy;
-}
-
-inline void finish(float* to, Floats sum, int64_t n, float alpha, bool accumulate) {
-  store(to, accumulate ? alpha * sum + load(to, n) : alpha * sum, n);
-}
-
-// R rows of a times W / R columns of b, both contiguous along k, as in a linear layer. Edges repeat their last line.
-template <int R>
-inline void dot_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t i, int64_t j, float alpha, bool add) {
-  constexpr int C = W / R;
-  const float *left[R], *right[C];
-  UNROLLED for (int r = 0; r < R; r++) left[r] = a.row(std::min(i + r, c.rows - 1));
-  UNROLLED for (int n = 0; n < C; n++) right[n] = b.data + std::min(j + n, c.columns - 1) * b.column_step;
-  Floats sums[W] = {};
-  auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Floats x[R];
-    UNROLLED for (int r = 0; r < R; r++) x[r] = load(left[r] + k, count);
-    UNROLLED for (int n = 0; n < C; n++) {
-      __builtin_prefetch(right[n] + k + C * b.column_step, 0, 2);
-      Floats w = load(right[n] + k, count);
-      UNROLLED for (int r = 0; r < R; r++) sums[r * C + n] += x[r] * w;
-    }
+inline void by_aten(const Product& p) {
+  auto borrow = [](const Matrix& m) {
+    const int64_t size[] = {m.rows, m.columns}, stride[] = {m.row_step, m.column_step};
+    AtenTensorHandle made = nullptr;
+    aoti_torch_create_tensor_from_blob(m.data, 2, size, stride, 0, int(m.type), aoti_torch_device_type_cpu(), 0, &made);
+    return std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)>(made, aoti_torch_delete_tensor_object);
   };
-  int64_t k = 0;
-  for (; k + W <= a.columns; k += W) step(k, W);
-  if (k < a.columns) step(k, a.columns - k);
-  UNROLLED for (int count = W / 2; count > 0; count /= 2) {
-    UNROLLED for (int n = 0; n < count; n++) sums[n] = fold(sums[2 * n], sums[2 * n + 1]);
-  }
-  float totals[W];
-  store(totals, alpha * sums[0]);
-  for (int r = 0; r < R && i + r < c.rows; r++) {
-    float* to = c.row(i + r) + j;
-    if (!add && j + C <= c.columns) {
-      std::memcpy(to, totals + r * C, 4 * C);
-    } else {
-      for (int n = 0; n < C && j + n < c.columns; n++) to[n] = totals[r * C + n] + (add ? to[n] : 0);
-    }
+  auto c = borrow(p.c), a = borrow(p.a), b = borrow(p.b), start = borrow(p.start);
+  if (!c || !a || !b || !start || aoti_torch_cpu_addmm_out(c.get(), start.get(), a.get(), b.get(), p.beta, p.alpha)) {
+    refuse("ATen could not multiply two matrices");
   }
 }
 
-template <int R>
-void by_dots(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add, bool parallel) {
-  constexpr int C = W / R;
-  for_each((c.columns + C - 1) / C, parallel, [&](int64_t tile) {
-    for (int64_t i = 0; i < c.rows; i += R) dot_tile<R>(c, a, b, i, tile * C, alpha, add);
+// Whether the CPU may have instructions for products of 16-bit floats, which oneDNN uses and tiles.h does not.
+inline bool multiplies_natively(Type type) {
+#ifdef __x86_64__
+#ifdef __AVX512BF16__
+  if (type == Type::BFloat16) return W == 16;
+#endif
+#ifdef __AMX_FP16__
+  if (type == Type::Half) return W == 16;
+#endif
+  return false;
+#else
+  return true;
+#endif
+}
+
+// For weights with few rows of activations, BLAS spends its time on packing the weights. Otherwise tiles.h comes within
+// a few percent of what MKL does on Intel's CPUs, and has no slower code for others.
+inline bool blas_is_faster(const Product& p) {
+  int64_t rows = std::min(p.c.rows, p.c.columns), depth = p.a.columns;
+  bool is_linear = p.a.column_step == 1 && p.b.row_step == 1 && p.work() / rows >= (1 << 16) && depth > 64;
+  if (rows <= kDotRows || p.work() < (1 << 16)) return false;
+  if (std::min<int64_t>(rows, 3 * W) * depth * 4 > 3 * kPanelBytes) return true;  // a panel would leave the cache
+  if (is_linear && rows <= 256) return false;
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  return __builtin_cpu_is("intel") || p.work() > 1e10;
+#else
+  return true;
+#endif
+}
+
+// The kernel for a product, which may be transposed to suit it.
+inline void (*choose(Product& p))(Product) {
+  if (p.c.rows > p.c.columns && p.c.columns <= kDotRows && p.a.row_step != 1) p = p.transposed();
+  int64_t m = p.c.rows, n = p.c.columns, k = p.a.columns;
+  bool dense_columns = p.b.row_step == 1;
+  if (m <= kDotRows) return dense_columns && (n == 1 || p.b.column_step != 1) ? by_dots : by_rows;
+  if (p.b.has_dense_rows() && p.work() <= (1 << 18)) return by_rows;
+  // What has to be transposed, if a is packed and if b is.
+  double packing_a = (p.a.row_step != 1) * m * k + (p.b.row_step != 1) * n * k + (p.c.row_step != 1) * m * n;
+  double packing_b = (p.b.column_step != 1) * n * k + (p.a.column_step != 1) * m * k + (p.c.column_step != 1) * m * n;
+  if (packing_b < packing_a) p = p.transposed();
+  return [](Product p) { by_panels(p); };
+}
+
+// Calls kernel(part, its first row) on each thread. Each packs the rows that it needs, so the longer side is shared out.
+inline void share(const Product& p, bool worth_threads, c10::function_ref<void(const Product&, int64_t)> kernel) {
+  if (!worth_threads) return kernel(p, 0);
+  bool across = p.c.columns >= p.c.rows;
+  int64_t length = across ? p.c.columns : p.c.rows, unit = across && W < 16 ? kGroup : W;
+  for_ranges((length + unit - 1) / unit, true, [&](int64_t begin, int64_t end) {
+    int64_t first = begin * unit, count = std::min(end * unit, length) - first;
+    across ? kernel(p.column_range(first, count), 0) : kernel(p.row_range(first, count), first);
   });
 }
 
-// Four rows of c, V vectors wide, as sums of scaled rows of b. Only the last vector may be partial.
-template <int V>
-inline void row_tile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t j, int64_t last, float alpha, bool add) {
-  for (int64_t i = 0; i < c.rows; i += 4) {
-    const float* left[4];
-    UNROLLED for (int r = 0; r < 4; r++) left[r] = a.row(std::min(i + r, c.rows - 1));
-    Floats sums[4][V] = {};
-    for (int64_t k = 0; k < a.columns; k++) {
-      UNROLLED for (int v = 0; v < V; v++) {
-        Floats w = load(b.row(k) + j + v * W, v == V - 1 ? last : W);
-        UNROLLED for (int r = 0; r < 4; r++) sums[r][v] += left[r][k * a.column_step] * w;
-      }
-    }
-    UNROLLED for (int r = 0; r < 4; r++) {
-      if (i + r >= c.rows) break;
-      UNROLLED for (int v = 0; v < V; v++) finish(c.row(i + r) + j + v * W, sums[r][v], v == V - 1 ? last : W, alpha, add);
-    }
-  }
-}
-
-inline void by_rows(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add) {
-  constexpr int V = W == 16 ? 4 : 2;  // as many sums as there are registers for
-  int64_t j = 0;
-  for (; j + V * W <= c.columns; j += V * W) row_tile<V>(c, a, b, j, W, alpha, add);
-  for (; j < c.columns; j += W) row_tile<1>(c, a, b, j, c.columns - j, alpha, add);
-}
-
-inline void by_blas(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add) {
-  int m = c.rows, n = c.columns, k = a.columns, ldc = c.leading();
-  int lda = (a.row_major() ? a : a.transposed()).leading(), ldb = (b.row_major() ? b : b.transposed()).leading();
-  float beta = add;
-  sgemm_(b.row_major() ? "N" : "T", a.row_major() ? "N" : "T", &n, &m, &k, &alpha, b.data, &ldb, a.data, &lda, &beta,
-         c.data, &ldc);
-}
-
-// c = alpha * a @ b, or with `add`, c += alpha * a @ b. Any strides will do.
-inline void product(Matrix c, Matrix a, Matrix b, float alpha, bool add) {
-  if (c.rows == 0 || c.columns == 0) return;
-  std::vector<float> memory_a, memory_b;
-  if (!c.row_major()) {
-    if (c.transposed().row_major()) return product(c.transposed(), b.transposed(), a.transposed(), alpha, add);
-    Matrix dense = packed(c, memory_a);
-    product(dense, a, b, alpha, add);
-    return assign(c, dense, 1);
-  }
-  if (!b.row_major() && !b.transposed().row_major()) b = packed(b, memory_b);
-  int64_t weights = b.rows * b.columns, work = c.rows * weights;
-  bool dots = b.transposed().row_major() && (!b.row_major() || b.columns == 1);
-  bool small = work <= (1 << 17) || (dots ? c.rows <= 8 : c.rows <= 4 && weights <= (1 << 16));
+inline void multiply(Product p) {
+  if (p.c.rows == 0 || p.c.columns == 0) return;
+  double work = p.work(), weights = work / std::min(p.c.rows, p.c.columns);
+  bool is_vector = p.c.rows == 1 || p.c.columns == 1;
   // For one row, BLAS starts threads on some CPUs only. So leave that choice to it, or do without.
-  bool alone = c.rows == 1 && weights >= (1 << 16) && at::get_num_threads() > 1 && !has_team();
-  if (alone && weights >= (1 << 20)) small = false;
-  bool fits_blas = std::max({a.row_step, a.column_step, b.row_step, b.column_step, c.row_step, c.rows, weights}) < (1LL << 31);
-  if (!small && sgemm_ && fits_blas) {
-    if (c.rows > 1) has_team() = true;
-    return by_blas(c, a.row_major() || a.transposed().row_major() ? a : packed(a, memory_a), b, alpha, add);
+  bool alone = is_vector && p.c.is_float() && weights >= (1 << 16) && at::get_num_threads() > 1 && !has_team();
+  if (p.a.type == p.c.type && p.b.type == p.c.type) {
+    bool blas = p.c.is_float() && sgemm_ && (alone ? weights >= (1 << 20) : blas_is_faster(p));
+    if (blas && fits_blas(p.a) && fits_blas(p.b) && fits_blas(p.c)) {
+      if (!alone && work > (1 << 17)) has_team() = true;
+      return by_blas(p);
+    }
+    if (!p.c.is_float() && work >= (1 << 20) && std::min(p.c.rows, p.c.columns) > 16 && multiplies_natively(p.c.type)) {
+      return has_team() = true, by_aten(p);
+    }
   }
-  if (!dots) return by_rows(c, a, b, alpha, add);
-  if (a.columns > 1 && a.column_step != 1) a = packed(a, memory_a);
-  bool parallel = weights >= (1 << 16) && !alone;
-  (c.rows == 1 ? by_dots<1> : c.rows == 2 ? by_dots<2> : by_dots<4>)(c, a, b, alpha, add, parallel);
+  auto kernel = choose(p);
+  share(p, !alone && (weights >= (1 << 16) || work > (1 << 18)), [&](const Product& part, int64_t) { kernel(part); });
 }
 
-// The last two dimensions of a view. Missing ones, and those of size 1, are broadcast to rows by columns.
-inline Matrix last_two(const View& v, int64_t offset, int64_t rows, int64_t columns) {
-  auto step = [&](int dim) { return dim < 0 || v.size[dim] == 1 ? 0 : v.stride[dim]; };
-  return {v.floats() + offset, rows, columns, step(v.rank - 2), step(v.rank - 1)};
-}
-
-inline Matrix last_two(const View& v, int64_t offset) {
-  return last_two(v, offset, v.size[v.rank - 2], v.size[v.rank - 1]);
+// c = alpha * a @ b, or with `add`, c += alpha * a @ b.
+inline void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add) {
+  multiply({c, a, b, c, alpha, float(add)});
 }
 
 inline double matmul_work(const View& out, const View& a) {
   return double(out.size[0]) * out.size[1] * (out.rank == 3 ? out.size[2] : 1) * a.size[a.rank - 1];
 }
 
-inline void matmul(const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) {
+inline void matmul(Type type, const View& out, const View& a, const View& b, const View* bias, float alpha, float beta) {
   int64_t batches = out.rank == 3 ? out.size[0] : 1;
-  for_each(batches, matmul_work(out, a) > (1 << 17) && batches >= at::get_num_threads(), [&](int64_t i) {
+  for_each(batches, batches > 1 && matmul_work(out, a) > (1 << 17) && batches >= at::get_num_threads(), [&](int64_t i) {
     auto offset = [&](const View& v) { return v.rank == 3 && v.size[0] > 1 ? i * v.stride[0] : 0; };
-    Matrix c = last_two(out, offset(out));
-    bool add = bias && beta != 0;
-    if (add) assign(c, last_two(*bias, offset(*bias), c.rows, c.columns), beta);
-    product(c, last_two(a, offset(a)), last_two(b, offset(b)), alpha, add);
+    Matrix c = last_two(out, type, offset(out)), start = bias ? last_two(*bias, type, offset(*bias), c.rows, c.columns) : c;
+    multiply({c, last_two(a, type, offset(a)), last_two(b, type, offset(b)), start, alpha, bias ? beta : 0});
   });
 }
 

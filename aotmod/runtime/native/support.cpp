@@ -1,79 +1,74 @@
 // The Python extension that runs generated drivers and holds references. Compiled once for each torch and Python.
 #include <Python.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/TensorBase.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+namespace at {  // ATen/Context.h would take seconds to compile
+struct Context {
+  bool deterministicAlgorithms() const;
+};
+Context& globalContext();
+}  // namespace at
 
 #include "api.h"
 #include "python.h"
 #include "threads.h"
+#include "vectors.h"
+#include "matrix.h"
+#include "tiles.h"
 #include "matmul.h"
+#include "convolution.h"
 #include "attention.h"
 #include "call.h"
 #include "held.h"
+#include "shortcut.h"
+#include "twin.h"
 #include "steps.h"
 
 namespace aotmod {
 
+using Args = PyObject* const*;
+
 PyObject* run(PyObject* capsule, PyObject* inputs) {
   if (!PyList_CheckExact(inputs)) return PyErr_Format(PyExc_TypeError, "kernels take a list");
-  try {
+  return raising([&] {
     PythonCall call(inputs);
-    reinterpret_cast<void (*)(Call&)>(PyCapsule_GetPointer(capsule, nullptr))(call);
+    unwrap<Kernels>(capsule).driver(call);
     return call.result();
-  } catch (const c10::Error& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
+  });
 }
-
-PyObject* method_of(PyObject* capsule, PyMethodDef& definition) { return PyCFunction_New(&definition, capsule); }
 
 PyObject* bind_run(PyObject*, PyObject* address) {
   static PyMethodDef definition = {"kernels", run, METH_O, nullptr};
-  PyObject* capsule = PyCapsule_New(PyLong_AsVoidPtr(address), nullptr, nullptr);
-  PyObject* function = capsule ? method_of(capsule, definition) : nullptr;
-  Py_XDECREF(capsule);
-  return function;
+  auto natively = [](const Kernels& kernels, c10::IntArrayRef symbols, Tensors& inputs, Tensors& outputs, bool has_lock) {
+    NativeCall call(symbols, inputs, outputs, has_lock);
+    kernels.driver(call);
+  };
+  return method_of(wrap(new Kernels{reinterpret_cast<void (*)(Call&)>(PyLong_AsVoidPtr(address)), natively}), definition);
 }
 
-Held& held(PyObject* capsule) { return *static_cast<Held*>(PyCapsule_GetPointer(capsule, nullptr)); }
-
 // (steps, exported) -> (get, refresh, forget)
-PyObject* hold(PyObject*, PyObject* const* args, Py_ssize_t) {
-  using Args = PyObject* const*;
+PyObject* hold(PyObject*, Args args, Py_ssize_t) {
   auto get = +[](PyObject* capsule, Args args, Py_ssize_t) { return held(capsule).get(args[0], args[1]); };
   auto refresh = +[](PyObject* capsule, Args args, Py_ssize_t) { return held(capsule).refresh(args[0], args[1], args[2]); };
   auto forget = +[](PyObject* capsule, Args args, Py_ssize_t) { return held(capsule).forget(args[0]), Py_NewRef(Py_None); };
   static PyMethodDef methods[] = {{"get", PyCFunction(get), METH_FASTCALL, nullptr},
                                   {"refresh", PyCFunction(refresh), METH_FASTCALL, nullptr},
                                   {"forget", PyCFunction(forget), METH_FASTCALL, nullptr}};
-  PyObject* capsule = PyCapsule_New(new Held(args[0], args[1]), nullptr, [](PyObject* capsule) { delete &held(capsule); });
-  if (!capsule) return nullptr;
-  PyObject* functions = Py_BuildValue("NNN", method_of(capsule, methods[0]), method_of(capsule, methods[1]), method_of(capsule, methods[2]));
-  Py_DECREF(capsule);
-  return functions;
+  Owned capsule = wrap(new Held(args[0], args[1]));
+  return Py_BuildValue("NNN", method_of(capsule, methods[0]), method_of(capsule, methods[1]), method_of(capsule, methods[2]));
 }
 
-// (calls, module, detours) -> calls.get(id(module)), or None if any detour is there and is not an empty dict.
-// A detour is a dict, or the name of an attribute of the module's own.
-PyObject* direct_call(PyObject*, PyObject* const* args, Py_ssize_t) {
-  PyObject* state = PyObject_GenericGetDict(args[1], nullptr);
-  if (!state) return nullptr;
-  bool direct = true;
-  for (Py_ssize_t i = 0; direct && i < PyTuple_GET_SIZE(args[2]); i++) {
-    PyObject* detour = PyTuple_GET_ITEM(args[2], i);
-    if (PyUnicode_CheckExact(detour)) detour = PyDict_GetItemWithError(state, detour);
-    direct = !detour || (PyDict_Check(detour) && PyDict_GET_SIZE(detour) == 0);
-  }
-  Py_DECREF(state);
-  PyObject* key = direct ? PyLong_FromVoidPtr(args[1]) : nullptr;
-  PyObject* call = key ? PyDict_GetItemWithError(args[0], key) : nullptr;
-  Py_XDECREF(key);
-  return PyErr_Occurred() ? nullptr : Py_NewRef(call ? call : Py_None);
+// (generated, teach) -> a function that is called as `generated` is
+PyObject* shortcut(PyObject*, Args args, Py_ssize_t) {
+  static PyMethodDef definition = {"shortcut", PyCFunction(call_shortcut), METH_FASTCALL, nullptr};
+  return method_of(wrap(new Shortcut(args[0], args[1])), definition);
 }
 
 PyObject* impl_address(PyObject*, PyObject* tensor) {
@@ -85,8 +80,9 @@ PyObject* impl_address(PyObject*, PyObject* tensor) {
 PyMODINIT_FUNC PyInit_aotmod_support() {
   static PyMethodDef methods[] = {{"bind_run", aotmod::bind_run, METH_O, nullptr},
                                   {"hold", PyCFunction(aotmod::hold), METH_FASTCALL, nullptr},
+                                  {"shortcut", PyCFunction(aotmod::shortcut), METH_FASTCALL, nullptr},
                                   {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},
-                                  {"direct_call", PyCFunction(aotmod::direct_call), METH_FASTCALL, nullptr},
+                                  {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "aotmod_support", nullptr, -1, methods};

@@ -9,11 +9,14 @@ import torch
 
 from ...plan.model import Build, Graph
 from .. import torch_api
+from ..native import loader
 from ..source import evaluate, number_symbols
 from . import reference
 from .graphs import Kernels, dtype_of, layout_of
 from .layout import conform, copy_exactly, lay_out, memory_order
-from .randomness import torch_states
+from .randomness import States, torch_states
+
+_MODIFIED = "create_graph=True needs an input that was modified by an inplace operation"
 
 
 def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
@@ -74,34 +77,67 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
                     return Compiled.backward(ctx, *gradients)
             if constant_outputs:
                 gradients = tuple(gradients[i] for i in computation.differentiable)
-            laid_out = [g if g is None else _as_traced(g, order) for g, order in zip(gradients, orders)]
             if torch.is_grad_enabled():
-                inputs = _inputs(ctx, ctx.saved_tensors)
-                return no_gradients + reference.differentiable_backward(computation, inputs, laid_out, ctx.random_state)
+                return no_gradients + twice(_inputs(ctx, ctx.saved_tensors), gradients, ctx.random_state)
             values = as_saved(ctx.symbols, ctx.saved_tensors)
             if not torch_api.keeps_graph():
                 ctx.maybe_clear_saved_tensors()
                 ctx.spare = ctx.copies = None
-            values += laid_out
-            if all(map(torch_api.is_plain_gradient, laid_out)):
-                return no_gradients + tuple(run_backward(values))
-            return no_gradients + reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
+            return no_gradients + once(values, gradients)
+
+    def once(values: list[Any], gradients: Sequence[Any]) -> tuple[Any, ...]:
+        laid_out = list(map(_as_traced, gradients, orders))
+        values += laid_out
+        if all(map(torch_api.is_plain_gradient, laid_out)):
+            return tuple(run_backward(values))
+        return reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
+
+    def twice(inputs: list[Any], gradients: Sequence[Any], states: States) -> tuple[Any, ...]:
+        return reference.differentiable_backward(computation, inputs, list(map(_as_traced, gradients, orders)), states)
 
     def _inputs(ctx: Any, saved: Sequence[Any]) -> list[Any]:
         """The forward's inputs as they were then, joined to the autograd graph."""
-        found = {position: saved[saved_at[position]] for position in positions if position in saved_at}
+        found = []
         if spare:
             for position, tensor, version in zip(spare, ctx.spare or saved[-len(spare) :], ctx.versions):
                 changed = ctx.spare and torch_api.version(tensor) != version
                 if position in ctx.copies and not tensor.requires_grad:
                     tensor = ctx.copies[position].clone()
                 elif changed:
-                    raise RuntimeError("create_graph=True needs an input that was modified by an inplace operation")
-                found[position] = tensor
-        return [*ctx.symbols, *(found[position] for position in positions)]
+                    raise RuntimeError(_MODIFIED)
+                found.append(tensor)
+        return in_order(ctx.symbols, saved, found)
+
+    def in_order(symbols: Sequence[int], saved: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+        found = {position: saved[place] for position, place in saved_at.items()} | dict(zip(spare, others))
+        return [*symbols, *(found[position] for position in positions)]
+
+    def irregular(symbols: tuple[int, ...], values: Sequence[Any], others: Sequence[Any], changed: bool) -> Any:
+        """The backward of a native node, where that cannot simply run its kernels."""
+        saved, gradients = values[: -len(orders)], values[-len(orders) :]
+        with torch_api.no_autocast():
+            if not torch.is_grad_enabled():
+                return once(as_saved(symbols, saved), gradients)
+            if changed:
+                raise RuntimeError(_MODIFIED)
+            return twice(in_order(symbols, saved, others), gradients, {})
 
     apply = torch_api.direct_apply(Compiled)
-    return lambda inputs: apply(*inputs)
+    in_python: Kernels = lambda inputs: apply(*inputs)
+    if (
+        not (loader.node and loader.is_native(run_forward) and loader.is_native(run_backward))
+        or copied
+        or computation.random
+    ):
+        return in_python
+    sources = {saved_at[p]: p - symbol_count for p in positions if p in saved_at}
+    sources |= {place: len(positions) + output for place, output in saved_outputs}
+    return loader.node.differentiable(
+        *(run_forward, run_backward, in_python, irregular, symbol_count, output_count, computation.differentiable),
+        [position - symbol_count for position in spare],
+        [sources.get(place, -1) for place in range(len(forward_graph.outputs) - output_count)],
+        [order or [] for order in orders],
+    )
 
 
 class _SavedLayouts:
@@ -125,5 +161,7 @@ class _SavedLayouts:
         return [*symbols, *saved]
 
 
-def _as_traced(gradient: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+def _as_traced(gradient: torch.Tensor | None, order: list[int] | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
     return lay_out(gradient if gradient.layout is torch.strided else gradient.to_dense(), order)

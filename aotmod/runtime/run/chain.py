@@ -53,6 +53,7 @@ class Chain:
         self.is_random = any(computation.random for computation in computations)
         self.devices = [torch.device(name) for name in sorted({d for c in computations for d in c.accelerators()})]
         self.has_effects = any(sealed.has_effects(g) for c in computations for g in (c.graph, *c.steps.values()))
+        self.is_native = all(executable.is_native for executable in parts.values())
         self.output_count = len(plan.links[-1].slots) if plan.links else computations[0].output_count
         self.run = self._join(self._in_its_mode)
 

@@ -32,7 +32,7 @@ class Executable:
         for name in build.programs.keys() - {"forward", "backward"}:
             loop.register_step(name, self.kernels[name], build.programs[name])
         # Any other code is made of ATen calls, which autograd and autocast would see.
-        self.is_native = isinstance(self.kernels["forward"], types.BuiltinFunctionType)
+        self.is_native = loader.is_native(self.kernels["forward"])
         self.run: Kernels = (
             differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
         )
@@ -60,8 +60,7 @@ def wrapper_namespace() -> dict[str, Any]:
 
 
 def load_programs(build: Build) -> dict[str, Kernels]:
-    if loader.SUPPORT in build.binaries:
-        loader.load_support(build.binaries[loader.SUPPORT])
+    loader.load_extensions(build.binaries)
     return {name: _load(program, build, name) for name, program in build.programs.items()}
 
 

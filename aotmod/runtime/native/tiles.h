@@ -1,0 +1,183 @@
+// Three ways to multiply matrices on one thread, with sums in float32. matmul.h chooses among them.
+// Weights may change at any time, so they are read on every call: there is no packed copy to go stale.
+namespace aotmod {
+
+// c = alpha * a @ b + beta * start. With a beta of 0, start is not read.
+struct Product {
+  Matrix c, a, b, start;
+  float alpha, beta;
+
+  Product transposed() const { return {c.transposed(), b.transposed(), a.transposed(), start.transposed(), alpha, beta}; }
+  Product row_range(int64_t i, int64_t n) const { return {c.row_range(i, n), a.row_range(i, n), b, start.row_range(i, n), alpha, beta}; }
+  Product column_range(int64_t j, int64_t n) const { return transposed().row_range(j, n).transposed(); }
+  double work() const { return double(c.rows) * c.columns * a.columns; }
+
+  INLINE void finish(int64_t i, int64_t j, Floats sums, int64_t n) const {
+    if (beta == 0) return c.put(i, j, alpha * sums, n);
+    c.put(i, j, alpha * sums + beta * (start.column_step ? start.get(i, j, n) : Floats{} + start.get(i, 0, 1)[0]), n);
+  }
+};
+
+// By dots: for a few rows, where the columns of b are dense, as in a linear layer.
+
+constexpr int kDotRows = 8;
+
+// R rows by W / R columns. Edges repeat their last line.
+template <typename T, int R>
+INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
+  constexpr int C = W / R;
+  const float* left[R];
+  const T* right[C];
+  UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
+  UNROLLED for (int n = 0; n < C; n++) right[n] = b.at<T>(0, std::min(j + n, b.columns - 1));
+  const T* ahead = b.at<T>(0, j + C) + 2048 / sizeof(T);
+  Floats sums[W] = {};
+  auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Floats x[R];
+    UNROLLED for (int r = 0; r < R; r++) x[r] = load(left[r] + k, count);
+    UNROLLED for (int n = 0; n < C; n++) {
+      if (n * W * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + k * C + n * W, 0, 2);
+      Floats w = load(right[n] + k, count);
+      UNROLLED for (int r = 0; r < R; r++) sums[r * C + n] += x[r] * w;
+    }
+  };
+  int64_t k = 0;
+  for (; k + W <= a.columns; k += W) step(k, W);
+  if (k < a.columns) step(k, a.columns - k);
+  UNROLLED for (int count = W / 2; count > 0; count /= 2) {
+    UNROLLED for (int n = 0; n < count; n++) sums[n] = fold(sums[2 * n], sums[2 * n + 1]);
+  }
+  return sums[0];
+}
+
+template <typename T, int R>
+void by_dots_of(const Product p) {
+  constexpr int C = W / R;
+  for (int64_t first = 0; first < p.c.columns; first += W) {
+    float sums[kDotRows][W] = {};
+    for (int j = 0; j < W && first + j < p.c.columns; j += C) {
+      for (int i = 0; i < p.c.rows; i += R) {
+        Floats tile = dot_tile<T, R>(p.a, p.b, i, first + j);
+        UNROLLED for (int r = 0; r < R; r++) std::memcpy(sums[i + r] + j, reinterpret_cast<char*>(&tile) + 4 * C * r, 4 * C);
+      }
+    }
+    for (int i = 0; i < p.c.rows; i++) p.finish(i, first, load(sums[i]), p.c.columns - first);
+  }
+}
+
+inline void by_dots(Product p) {
+  Memory memory;
+  p.a = float_rows(p.a, memory);
+  auto run = [&](auto zero) { (p.c.rows == 1 ? by_dots_of<decltype(zero), 1> : by_dots_of<decltype(zero), 4>)(p); };
+  p.b.is_float() ? run(0.f) : p.b.type == Type::Half ? run(c10::Half()) : run(c10::BFloat16());
+}
+
+// By rows: for a few rows, or a small product, as sums of scaled rows of b.
+
+// R rows, V vectors wide. Only the last vector may be partial.
+template <int R, int V>
+inline void row_tile(const Product& p, const Matrix& a, const Matrix& b, int64_t first, int64_t last) {
+  for (int64_t i = 0; i < a.rows; i += R) {
+    const float* left[R];
+    UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
+    Floats sums[R][V] = {};
+    for (int64_t k = 0; k < a.columns; k++) {
+      UNROLLED for (int v = 0; v < V; v++) {
+        Floats w = load(b.at(k) + v * W, v == V - 1 ? last : W);
+        UNROLLED for (int r = 0; r < R; r++) sums[r][v] += left[r][k * a.column_step] * w;
+      }
+    }
+    UNROLLED for (int r = 0; r < R; r++) {
+      if (i + r >= a.rows) break;
+      UNROLLED for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, sums[r][v], v == V - 1 ? last : W);
+    }
+  }
+}
+
+inline void by_rows(const Product p) {
+  Memory memory_a, memory_b;
+  Matrix a = p.a.is_float() ? p.a : float_rows(p.a, memory_a);
+  for (int64_t j = 0, n; j < p.c.columns; j += n) {
+    int64_t left = p.c.columns - j;
+    n = left >= 4 * W && (W == 16 || a.rows == 1) ? 4 * W : left >= 2 * W ? 2 * W : std::min<int64_t>(left, W);
+    Matrix b = float_rows(p.b.column_range(j, n), memory_b);
+    if (n == 4 * W) (a.rows == 1 ? row_tile<1, 4> : row_tile<4, W == 16 ? 4 : 2>)(p, a, b, j, W);
+    else n == 2 * W ? row_tile<4, 2>(p, a, b, j, W) : row_tile<4, 1>(p, a, b, j, n);
+  }
+}
+
+// By panels: a is copied, so that each of its columns is up to three vectors. Elements of b are broadcast against them.
+
+constexpr int kGroup = W == 16 ? 16 : 24;  // columns
+constexpr int64_t kPanelBytes = 384 << 10;  // of all that are in use at a time, which should stay in the second cache
+
+// Memory that will soon be needed, fetched at a steady pace.
+struct Prefetch {
+  const char* next;
+  int64_t pace;
+};
+
+// The rows of `lines` are a group of columns of b. Those of `out` get the sums for each.
+template <int V>
+void panel_tiles(float (&out)[kGroup][3 * W], const float* panel, const Matrix& lines, Prefetch& prefetch) {
+  constexpr int N = W == 16 ? 8 : V == 3 ? 4 : 6;  // as many sums as there are registers for
+  for (int first = 0; first < lines.rows; first += N) {
+    const float* right[N];
+    UNROLLED for (int n = 0; n < N; n++) right[n] = lines.at(std::min<int64_t>(first + n, lines.rows - 1));
+    Floats sums[N][V] = {};
+    auto [ahead, pace] = prefetch;
+    for (int64_t k = 0; k < lines.columns; k++, ahead += pace) {
+      __builtin_prefetch(ahead, 0, 2);
+      Floats x[V];
+      UNROLLED for (int v = 0; v < V; v++) x[v] = load(panel + (k * V + v) * W);
+      UNROLLED for (int n = 0; n < N; n++) {
+        UNROLLED for (int v = 0; v < V; v++) sums[n][v] += x[v] * right[n][k];
+      }
+    }
+    prefetch.next = ahead;
+    UNROLLED for (int n = 0; n < N; n++) {
+      UNROLLED for (int v = 0; v < V; v++) store(out[first + n] + v * W, sums[n][v]);
+    }
+  }
+}
+
+// How many rows the next panel takes. One that is a single vector wide would keep the multipliers waiting.
+inline int64_t panel_rows(int64_t left) { return left > 3 * W && left <= 4 * W ? 2 * W : std::min<int64_t>(left, 3 * W); }
+inline int64_t whole_vectors(int64_t n) { return (n + W - 1) / W * W; }
+
+[[gnu::noinline]] inline void finish_all(const Product p, const Matrix& sums) {
+  if (p.c.column_step != 1 && p.c.row_step == 1) return finish_all(p.transposed(), sums.transposed());
+  for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t n) { p.finish(i, j, v, n); });
+}
+
+// pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a.
+inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, int64_t)> pack) {
+  const int64_t depth = p.b.rows, block = std::max<int64_t>(kPanelBytes / 4 / std::max<int64_t>(depth, 1) / (3 * W), 1) * 3 * W;
+  Memory panel_memory, line_memory;
+  for (int64_t first = 0, rows; first < p.c.rows; first += rows) {
+    rows = p.c.rows - first <= block + W ? p.c.rows - first : block;
+    float* panels = panel_memory.matrix(whole_vectors(rows), depth).at(0);
+    for (int64_t i = 0, n; i < rows; i += n) {
+      n = panel_rows(rows - i);
+      if (n % W) std::memset(panels + i * depth, 0, 4 * whole_vectors(n) * depth);
+      pack({reinterpret_cast<char*>(panels + i * depth), Type::Float, n, depth, 1, whole_vectors(n)}, first + i);
+    }
+    for (int64_t j = 0; j < p.c.columns; j += kGroup) {
+      int64_t columns = std::min<int64_t>(kGroup, p.c.columns - j), passes = (rows + 3 * W - 1) / (3 * W);
+      Matrix lines = float_rows(p.b.column_range(j, columns).transposed(), line_memory);
+      Prefetch prefetch{p.b.address(0, j + kGroup), p.b.column_step == depth ? ((W == 16 ? 8 : 6) * p.b.itemsize() + passes - 1) / passes : 0};
+      for (int64_t i = 0, n; i < rows; i += n) {
+        n = panel_rows(rows - i);
+        alignas(Floats) float sums[kGroup][3 * W];
+        (n > 2 * W ? panel_tiles<3> : n > W ? panel_tiles<2> : panel_tiles<1>)(sums, panels + i * depth, lines, prefetch);
+        finish_all(p.row_range(first + i, n).column_range(j, columns), {reinterpret_cast<char*>(sums), Type::Float, n, columns, 1, 3 * W});
+      }
+    }
+  }
+}
+
+inline void by_panels(const Product& p) {
+  by_panels(p, [&](const Matrix& to, int64_t first) { assign(to, p.a.row_range(first, to.rows)); });
+}
+
+}  // namespace aotmod

@@ -1,0 +1,51 @@
+// The native `__call__` of a twin's class. With no hook to run it goes past `Module.__call__` and `forward`, straight to
+// what the site has for a hit. All else is left to the `__call__` in twin.py.
+namespace aotmod {
+
+struct TwinClass {
+  ternaryfunc slowly;
+  PyObject *base, *calls, *detours, *miss;  // the class's own `__call__` keeps these alive
+};
+
+// An entry is replaced before a new class at its address can come to use it.
+inline std::unordered_map<PyTypeObject*, TwinClass> twin_classes;
+
+// Whether any detour is there and is not an empty dict. A detour is a dict, or the name of an attribute of the module.
+inline bool has_detour(PyObject* module, PyObject* detours) {
+  static std::tuple<PyObject*, uint64_t> last;  // a module's dict, as it was when `found` was taken from it
+  static c10::SmallVector<PyObject*, 16> found;
+  Owned state = Owned::steal(PyObject_GenericGetDict(module, nullptr));
+  if (!state) return PyErr_Clear(), true;
+  if (std::tuple now(state.get(), version_of(state)); now != last || !std::get<1>(now)) {
+    last = now, found.clear();
+    for (PyObject* detour : items(detours)) {
+      if (PyUnicode_CheckExact(detour)) detour = PyDict_GetItem(state, detour);
+      if (detour) found.push_back(detour);
+    }
+  }
+  return std::any_of(found.begin(), found.end(), [](PyObject* detour) { return !PyDict_Check(detour) || PyDict_GET_SIZE(detour); });
+}
+
+inline PyObject* call_shortcut(PyObject* capsule, PyObject* const* call, Py_ssize_t) { return unwrap<Shortcut>(capsule)(call); }
+
+inline PyObject* call_twin(PyObject* self, PyObject* args, PyObject* kwargs) {
+  static PyObject* forward = PyUnicode_InternFromString("forward");
+  const TwinClass twin = twin_classes.find(Py_TYPE(self))->second;
+  Owned fn(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(twin.base), forward));
+  Owned key = Owned::steal(PyLong_FromVoidPtr(self)), hit(key ? PyDict_GetItem(twin.calls, key) : nullptr);
+  if (!hit || !fn || !PyFunction_Check(fn.get()) || has_detour(self, twin.detours)) return twin.slowly(self, args, kwargs);
+  bool is_native = PyCFunction_Check(hit.get()) && PyCFunction_GET_FUNCTION(hit.get()) == PyCFunction(call_shortcut);
+  Owned named = kwargs || is_native ? Owned(kwargs) : Owned::steal(PyDict_New());
+  PyObject* call[] = {fn, self, args, named};
+  PyObject* result = is_native ? call_shortcut(PyCFunction_GET_SELF(hit.get()), call, 4) : named ? PyObject_Vectorcall(hit, call, 4, nullptr) : nullptr;
+  return result == twin.miss ? (Py_DECREF(result), twin.slowly(self, args, kwargs)) : result;
+}
+
+// (class, base, calls, detours, MISS). Only the slot changes, so Dynamo still finds a `__call__` that it can read.
+inline PyObject* take_over_call(PyObject*, PyObject* const* args, Py_ssize_t) {
+  auto* type = reinterpret_cast<PyTypeObject*>(args[0]);
+  if (type->tp_call != call_twin) twin_classes[type] = {std::exchange(type->tp_call, call_twin), args[1], args[2], args[3], args[4]};
+  Py_RETURN_NONE;
+}
+
+}  // namespace aotmod

@@ -1,0 +1,127 @@
+// Vectors of floats, as wide as the instructions that torch has chosen, and their ways to and from memory.
+#include <algorithm>
+#include <cstring>
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#include <immintrin.h>
+#endif
+#pragma GCC optimize("fp-contract=fast")
+
+namespace aotmod {
+
+#if defined(CPU_CAPABILITY_AVX512)
+constexpr int W = 16;
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#elif defined(CPU_CAPABILITY_AVX2)
+constexpr int W = 8;
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+#else
+constexpr int W = 4;
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE __attribute__((always_inline)) inline
+
+typedef float Floats __attribute__((vector_size(4 * W)));
+typedef int Ints __attribute__((vector_size(4 * W)));
+typedef unsigned Bits __attribute__((vector_size(4 * W)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * W)));
+
+INLINE Ints first_lanes(int64_t n) { return (Ints{EVEN_LANES} >> 1) < static_cast<int>(std::min<int64_t>(n, W)); }
+
+// The first n numbers, then zeros.
+INLINE Floats load(const float* from, int64_t n = W) {
+  Floats v = {};
+#if defined(CPU_CAPABILITY_AVX512)
+  if (n < W) return _mm512_maskz_loadu_ps((1u << n) - 1, from);
+#elif defined(CPU_CAPABILITY_AVX2)
+  if (n < W) return _mm256_maskload_ps(from, (__m256i)first_lanes(n));
+#endif
+  n < W ? std::memcpy(&v, from, 4 * n) : std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store(float* to, Floats v, int64_t n = W) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if (n < W) return _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+#elif defined(CPU_CAPABILITY_AVX2)
+  if (n < W) return _mm256_maskstore_ps(to, (__m256i)first_lanes(n), v);
+#endif
+  n < W ? std::memcpy(to, &v, 4 * n) : std::memcpy(to, &v, sizeof v);
+}
+
+INLINE Shorts load_shorts(const void* from, int64_t n) {
+  Shorts v = {};
+  n < W ? std::memcpy(&v, from, 2 * n) : std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store_shorts(void* to, Shorts v, int64_t n) { n < W ? std::memcpy(to, &v, 2 * n) : std::memcpy(to, &v, sizeof v); }
+
+INLINE Floats load(const c10::BFloat16* from, int64_t n = W) {
+  Shorts v = load_shorts(from, n);
+#if defined(CPU_CAPABILITY_AVX512)
+  return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)v) << 16);
+#elif defined(CPU_CAPABILITY_AVX2)
+  return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)v) << 16);
+#else
+  return (Floats)(__builtin_convertvector(v, Bits) << 16);
+#endif
+}
+
+INLINE void store(c10::BFloat16* to, Floats v, int64_t n = W) {
+  Bits nearest = ((Bits)v + 0x7FFF + ((Bits)v >> 16 & 1)) >> 16;  // a tie goes to the even one
+  store_shorts(to, __builtin_convertvector(v == v ? nearest : Bits{} + 0x7FC0, Shorts), n);
+}
+
+INLINE Floats load(const c10::Half* from, int64_t n = W) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_cvtph_ps((__m256i)load_shorts(from, n));
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_cvtph_ps((__m128i)load_shorts(from, n));
+#else
+  Floats v = {};
+  for (int lane = 0; lane < W && lane < n; lane++) v[lane] = from[lane];
+  return v;
+#endif
+}
+
+INLINE void store(c10::Half* to, Floats v, int64_t n = W) {
+#if defined(CPU_CAPABILITY_AVX512)
+  store_shorts(to, (Shorts)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT), n);
+#elif defined(CPU_CAPABILITY_AVX2)
+  store_shorts(to, (Shorts)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT), n);
+#else
+  for (int lane = 0; lane < W && lane < n; lane++) to[lane] = float(v[lane]);
+#endif
+}
+
+// Sums neighbouring lanes: those of a fill the lower half, and those of b the upper.
+INLINE Floats fold(Floats a, Floats b) { return SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES); }
+
+INLINE float total(Floats v) {
+  UNROLLED for (int count = W; count > 1; count /= 2) v = fold(v, v);
+  return v[0];
+}
+
+// Each round rotates the bits of an element's place by one.
+INLINE void transpose(Floats (&square)[W]) {
+  UNROLLED for (int count = W; count > 1; count /= 2) {
+    Floats next[W];
+    UNROLLED for (int i = 0; i < W / 2; i++) {
+      next[i] = SHUFFLE(square[2 * i], square[2 * i + 1], EVEN_LANES);
+      next[i + W / 2] = SHUFFLE(square[2 * i], square[2 * i + 1], ODD_LANES);
+    }
+    UNROLLED for (int i = 0; i < W; i++) square[i] = next[i];
+  }
+}
+
+}  // namespace aotmod
