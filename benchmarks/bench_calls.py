@@ -13,7 +13,7 @@ from layers import Block, Scale
 @torch.no_grad()
 def inference():
     result = race("Scale, inference", peers.calls(Scale(), torch.randn(8)), "peers")
-    yield result.faster("torch.compile", 15).faster("eager", 1)
+    yield result.faster("torch.compile", 22).faster("eager", 1)
     x = torch.randn(1, 4, 64)
     yield (
         race("small Block, inference", peers.calls(Block(), x), "peers")
@@ -43,7 +43,7 @@ def training():
         return {name: training_step(make(block, x), block.parameters(), x) for name, make in peers.TRAINABLE.items()}
 
     yield race("small Block, forward and backward", steps(Block(), torch.randn(1, 4, 64)), "peers").faster(
-        "torch.compile", 2.5
+        "torch.compile", 4.5
     )
     for threads in (1, 2):
         torch.set_num_threads(threads)
@@ -53,7 +53,7 @@ def training():
         )
     peaks = {name: peak_megabytes(call) for name, call in calls.items()}
     yield Result("large Block, training, peak memory", "MB", peaks).at_most(
-        "times eager's", peaks["aotmod"] / peaks["eager"], 1
+        "times torch.compile's", peaks["aotmod"] / peaks["torch.compile"], 1
     )
 
 

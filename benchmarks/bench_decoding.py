@@ -1,32 +1,56 @@
-"""Greedy decoding with a pretrained model."""
+"""Greedy decoding through `generate`, beside eager and beside the time that it takes to read the weights."""
 
 import copy
+import functools
 
 import torch
 
 import aotmod
-from harness import race
+from harness import Result, progress, timed
 
-MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+READING = "reading the weights"
 
 
-def load():
+def load(dtype=torch.float32):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     prompt = AutoTokenizer.from_pretrained(MODEL)("The three laws of motion are", return_tensors="pt")
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval(), prompt
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval(), prompt
 
 
-def generate(model, prompt, tokens=TOKENS):
-    return model.generate(**prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": 512}
+    ids = torch.randint(10, 500, (1, 6))
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, **sizes)).eval()
+    return model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def generate(model, prompt, tokens, **options):
+    return model.generate(**prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, **options)
+
+
+def decoding(title, eager, prompt, batch=1, tokens=24):
+    """In 16 bits a near tie may go the other way, so only the first token's logits are compared."""
+    progress(title)
+    aotmod.reset()
+    prompt = {name: tensor.repeat(batch, 1) for name, tensor in prompt.items()}
+    models = {"eager": eager, "aotmod": aotmod.compile(copy.deepcopy(eager), strict=True)}
+    calls = {name: functools.partial(generate, model, prompt, tokens) for name, model in models.items()}
+    wanted, got = (call(output_logits=True, return_dict_in_generate=True) for call in calls.values())
+    torch.testing.assert_close(got.logits[0], wanted.logits[0], rtol=0, atol=1e-2 if eager.dtype.itemsize == 4 else 1)
+    assert eager.dtype.itemsize == 2 or torch.equal(got.sequences, wanted.sequences)
+    weights = torch.nn.utils.parameters_to_vector(eager.parameters()).detach().view(torch.float32)
+    calls[READING] = lambda: [weights.sum() for _ in range(tokens)]
+    times = {name: seconds * 1e3 / tokens for name, seconds in timed(calls, rounds=7).items()}
+    return Result(title, "ms a token", times, group="models")
 
 
 def run():
+    yield decoding("a tiny Llama, decoding", *tiny_llama(), tokens=64).faster("eager", 6)
     torch.set_num_threads(2)
-    eager, prompt = load()
-    compiled = aotmod.compile(copy.deepcopy(eager), strict=True)
-    assert torch.equal(generate(compiled, prompt), generate(eager, prompt))
-    calls = {"eager": lambda: generate(eager, prompt), "aotmod": lambda: generate(compiled, prompt)}
-    result = race("SmolLM2-135M, greedy decoding, 2 threads", calls, rounds=7)
-    result.unit, result.values = "ms a token", {name: time / 1e3 / TOKENS for name, time in result.values.items()}
-    yield result.faster("eager", 1.7)
+    yield decoding("SmolLM2, float32", *load()).faster(READING, 0.8)
+    yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16)).faster(READING, 0.65)
+    yield decoding("SmolLM2, bfloat16, batch of 8", *load(torch.bfloat16), batch=8).faster("eager", 2)

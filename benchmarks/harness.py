@@ -42,6 +42,10 @@ def progress(text):
     print(f"  {text}", file=sys.stderr, flush=True)
 
 
+def timed(calls, rounds, seconds=0.03):
+    return {name: timing.median for name, timing in interleave(calls, rounds, seconds).items()}
+
+
 def race(title, calls, group="", rounds=31, seconds=0.03):
     """Microseconds a call. Each call returns tensors, which must agree with the first call's."""
     progress(title)
@@ -51,8 +55,7 @@ def race(title, calls, group="", rounds=31, seconds=0.03):
         for a, b in zip(*(x if isinstance(x, (list, tuple)) else [x] for x in (got, wanted)), strict=True):
             error = (torch.as_tensor(a) - b).abs().max()
             assert error <= 1e-3 * max(1, b.abs().max()), f"{name} is off by {error} in {title}"
-    timings = interleave(calls, rounds, seconds)
-    return Result(title, "us", {name: timing.median * 1e6 for name, timing in timings.items()}, group=group)
+    return Result(title, "us", {name: time * 1e6 for name, time in timed(calls, rounds, seconds).items()}, group=group)
 
 
 def training_step(model, parameters, x):

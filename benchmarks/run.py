@@ -1,6 +1,6 @@
 """Run the benchmarks, each in a process of its own, and write a table, JSON and a chart to benchmarks/out/.
 
-python benchmarks/run.py [calls decoding depth layers shapes start tracing]
+python benchmarks/run.py [calls decoding depth layers models shapes start tracing]
 """
 
 import argparse
@@ -52,9 +52,10 @@ def tables(results):
 def chart(results, path):
     from matplotlib.figure import Figure
 
-    races, growth = ([result for result in results if result.group == group] for group in ("peers", "growth"))
-    figure = Figure(figsize=(11, 6.5), layout="constrained")
-    axes = figure.subplot_mosaic([[0, 1, "growth"], [2, 3, "growth"]], width_ratios=[1, 1, 1.3])
+    races, growth, models = ([r for r in results if r.group == group] for group in ("peers", "growth", "models"))
+    figure = Figure(figsize=(11, 10), layout="constrained")
+    mosaic = [[0, 1, "growth"], [2, 3, "growth"], ["models"] * 3]
+    axes = figure.subplot_mosaic(mosaic, width_ratios=[1, 1, 1.3], height_ratios=[1, 1, 1.3])
     for index, result in enumerate(races):
         names = sorted(result.values, key=result.values.get, reverse=True)
         values = [result.values[name] for name in names]
@@ -70,6 +71,14 @@ def chart(results, path):
     axes["growth"].set_title("The gain fades as a Block grows", fontsize=10)
     axes["growth"].tick_params(axis="x", labelrotation=30)
     axes["growth"].legend()
+    for name, colour, shift in (("aotmod", "tab:orange", -0.2), ("ONNX Runtime", "silver", 0.2)):
+        ratios = {i + shift: r.values["eager"] / r.values[name] for i, r in enumerate(models) if name in r.values}
+        axes["models"].bar_label(axes["models"].bar(ratios, ratios.values(), 0.4, color=colour, label=name), fmt="%.2f")
+    axes["models"].set_xticks(range(len(models)), [r.title.replace(", ", "\n") for r in models], fontsize=8)
+    axes["models"].axhline(1, color="black", linewidth=0.5)
+    axes["models"].set(ylabel="times as fast as eager")
+    axes["models"].set_title("Whole models, and long attention", fontsize=10)
+    axes["models"].legend()
     for panel in axes.values():
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -71,7 +71,7 @@ def test_the_current_device_is_guarded(monkeypatch):
 def test_divisors_are_checked_on_the_cpu_and_alignment_on_the_gpu(device):
     spec = TensorSpec("torch.int64", device, [4], [1])
     graph = Graph([], [spec, spec], [["aten.remainder.Tensor", [["ref", 0], ["ref", 1]], {}, []]], [["ref", 2]])
-    with codegen.inductor_settings(on_gpu=bool(graph.accelerators()), symbolic=False):
+    with codegen.inductor_settings(on_gpu=bool(graph.accelerators()), symbolic=False, keeps_layouts=False):
         assert torch._inductor.config.alignment_asserts == (device != "cpu")
         assert ("ZeroDivisionError" in Retraced(graph, decompositions.table((), seal=True)).module.code) == (
             device == "cpu"

@@ -116,9 +116,8 @@ class Variant:
         function = f"call_{identifier(self.name)}"
         self._source = function_source(f"{function}(fn, self, args, kwargs)", [*self._guards, *body])
         self.call = run_source(self._source, self.name, self._namespace)[function]
-        self._lesson = chain and shortcut.lesson_for(
-            self.plan, chain, self._namespace, set(self._stable), self._exported
-        )
+        if chain is not None:
+            self._lesson = shortcut.lesson_for(self.plan, chain, self._namespace, set(self._stable), self._exported)
 
     @contextlib.contextmanager
     def recording(self, calls: list[tuple[Any, list[Any]]]) -> Iterator[None]:

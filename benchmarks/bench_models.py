@@ -1,0 +1,48 @@
+"""Whole encoders and image models, and attention over many tokens."""
+
+import torch
+import transformers
+from torch import nn
+
+import aotmod
+import peers
+from harness import race, training_step
+from layers import Block
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x)[0]
+
+
+@torch.no_grad()
+def inference(title, model, x, *others):
+    aotmod.reset()
+    return race(title, peers.calls(model.eval(), x, ["eager", "aotmod", *others]), "models", rounds=11, seconds=0.05)
+
+
+def pretrained(name):
+    return transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+
+
+def run():
+    minilm, onnx = FirstOutput(pretrained("sentence-transformers/all-MiniLM-L6-v2")), "ONNX Runtime"
+    for batch, length, bound in ((1, 16, 1.15), (16, 64, 1.1)):
+        ids = torch.randint(1000, 5000, (batch, length))
+        yield inference(f"MiniLM, {batch}x{length} tokens", minilm, ids, onnx).faster(onnx, bound)
+
+    config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+    resnet, image = transformers.ResNetForImageClassification(config), torch.randn(1, 3, 224, 224)
+    yield inference("ResNet-18", FirstOutput(resnet), image, onnx).faster("eager", 1.3)
+    yield inference("ResNet-50", FirstOutput(pretrained("microsoft/resnet-50")), image).faster("eager", 1)
+    encoder = FirstOutput(pretrained("openai/whisper-tiny").encoder)
+    yield inference("whisper-tiny's encoder", encoder, torch.randn(1, 80, 3000)).faster("eager", 1)
+
+    block, x = Block(256), torch.randn(1, 2048, 256)
+    yield inference("2,048 tokens, inference", block, x).faster("eager", 1)
+    steps = {name: training_step(peers.ALL[name](block, x), block.parameters(), x) for name in ("eager", "aotmod")}
+    yield race("2,048 tokens, training", steps, "models", rounds=11).faster("eager", 1)

@@ -1,0 +1,142 @@
+"""Hits and backward passes that run no Python, and what sends them back to it."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.graph import save_on_cpu
+
+import aotmod
+from helpers import close, compile, counts, gradients, lenient
+
+FACTOR = 2
+
+
+def python_calls(function, *args):
+    """The names of the Python functions that a call runs."""
+    names, before = [], sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(before)
+    return names
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.randn(4, 4)), 1
+
+    def forward(self, x, y):
+        out = (x @ self.weight * FACTOR + self.shift).tanh()
+        return out if x is y or not self.training else out * y
+
+
+def warm(layer, *inputs):
+    compiled = lenient(layer, backend="inductor")
+    for _ in range(4):
+        compiled(*inputs)
+    assert python_calls(compiled, *inputs) == [] and counts()[0] == 1
+    return compiled
+
+
+@torch.no_grad()
+def test_a_native_hit_sees_each_change_of_the_layer(monkeypatch):
+    layer, x, y = Gate(), torch.randn(3, 4), torch.randn(3, 4)
+    compiled = warm(layer, x, y)
+    for change in (
+        lambda: layer.weight.mul_(2),
+        lambda: setattr(layer.weight, "data", torch.randn(4, 4)),
+        lambda: setattr(layer.weight, "data", torch.randn(4, 4).t()),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(4, 4))),
+        lambda: setattr(compiled, "shift", 3),
+        lambda: monkeypatch.setitem(globals(), "FACTOR", 5),
+        compiled.eval,
+    ):
+        change()
+        for _ in range(40):
+            close(compiled(x, y), layer(x, y))
+        assert python_calls(compiled, x, y) == []
+    assert aotmod.stats().eager_calls == 0
+
+
+@torch.no_grad()
+def test_a_native_hit_takes_only_calls_like_its_example():
+    layer, x, y = Gate(), torch.randn(4, 4), torch.randn(4, 4)
+    compiled = warm(layer, x, y)
+    for inputs in ((y, x), (x, x), (x.t(), y), (x, y[:1]), (x, 3), (x, 4), (x, y.double())):
+        close(compiled(*inputs), layer(*inputs))
+    close(compiled(x, y=y), layer(x, y))
+    for state in (torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
+        with state():
+            got, wanted = compiled(x, y), layer(x, y)
+        close(got, wanted, 2e-2)
+        assert (got.requires_grad, got.is_inference()) == (wanted.requires_grad, wanted.is_inference())
+    assert aotmod.stats().eager_calls == 0
+
+
+@torch.no_grad()
+def test_a_native_hit_keeps_no_tensor_alive_and_ends_at_a_reset():
+    layer, x, y = Gate(), torch.randn(3, 4), torch.randn(3, 4)
+    compiled = warm(layer, x, y)
+    aotmod.reset()
+    warm_again = [compiled(x, y) for _ in range(40)]
+    assert counts()[0] == 1 and python_calls(compiled, x, y) == []
+    gone = [weakref.ref(tensor) for tensor in (x, layer.weight, warm_again[-1])]
+    layer.weight = None
+    del x, warm_again
+    gc.collect()
+    assert [ref() for ref in gone] == [None] * 3
+
+
+@pytest.fixture
+def trained():
+    layer, x, y = Gate(), torch.randn(4, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+    return layer, warm(layer, x, y), x, y
+
+
+def test_backward_runs_no_python_of_ours(trained):
+    layer, compiled, x, y = trained
+    ran = [python_calls(model(x, y).backward, torch.ones(4, 4)) for model in (compiled, layer)]
+    assert ran[0] == ran[1]
+    given = torch.randn(4, 4)
+    for gradient in (given, given.t(), given[0].expand(4, 4)):
+        close(*(torch.autograd.grad(model(x, y), [x, y, layer.weight], gradient) for model in (compiled, layer)))
+    with save_on_cpu():
+        close(*(gradients(model(x, y), layer, x, y) for model in (compiled, layer)))
+
+
+def test_the_native_node_keeps_autograds_rules(trained):
+    layer, compiled, x, y = trained
+    for model in (layer, compiled):
+        loss = model(x, y).sum()
+        close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+        loss = model(x, y).sum()
+        with torch.no_grad():
+            layer.weight.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_the_native_node_reads_a_saved_tensor_whose_data_was_replaced(trained):
+    layer, compiled, x, y = trained
+    wanted, loss = torch.autograd.grad(layer(x, y).sum(), x), compiled(x, y).sum()
+    layer.weight.data = layer.weight.data.t().contiguous().t()
+    close(torch.autograd.grad(loss, x), wanted)
+
+
+def test_a_long_chain_of_native_nodes_is_freed_without_recursion():
+    layer, x = nn.Tanh(), torch.randn(2, requires_grad=True)
+    compiled, state = compile(layer, backend="inductor"), x
+    for _ in range(100_000):
+        state = compiled(state)
+    assert state.grad_fn.name() == "CompiledBackward" and counts() == (1, 1)
+    gone = weakref.ref(x)
+    del x, state
+    assert gone() is None
