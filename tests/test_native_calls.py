@@ -101,8 +101,8 @@ def trained():
 
 def test_backward_runs_no_python_of_ours(trained):
     layer, compiled, x, y = trained
-    ran = [python_calls(model(x, y).backward, torch.ones(4, 4)) for model in (compiled, layer)]
-    assert ran[0] == ran[1]
+    ran = [python_calls(model(x, y).backward, torch.ones(4, 4)) for model in (layer, compiled, layer)]
+    assert ran[1] == ran[2]  # the first fills caches of torch's
     given = torch.randn(4, 4)
     for gradient in (given, given.t(), given[0].expand(4, 4)):
         close(*(torch.autograd.grad(model(x, y), [x, y, layer.weight], gradient) for model in (compiled, layer)))

@@ -42,6 +42,17 @@ INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
     }
   };
   int64_t k = 0;
+  // A bfloat16 is the upper half of a float, so a pair of them needs no move between lanes.
+  for (; std::is_same_v<T, c10::BFloat16> && R == 1 && k + 2 * W <= a.columns; k += 2 * W) {
+    Floats low = load(left[0] + k), high = load(left[0] + k + W);
+    Floats even = SHUFFLE(low, high, EVEN_LANES), odd = SHUFFLE(low, high, ODD_LANES);
+    UNROLLED for (int n = 0; n < C; n++) {
+      if (n * W % 16 == 0) __builtin_prefetch(ahead + k * C + 2 * n * W, 0, 2);
+      Bits pairs = (Bits)load(reinterpret_cast<const float*>(right[n] + k));
+      sums[n] += even * (Floats)(pairs << 16);
+      sums[n] += odd * (Floats)(pairs & 0xFFFF0000);
+    }
+  }
   for (; k + W <= a.columns; k += W) step(k, W);
   if (k < a.columns) step(k, a.columns - k);
   UNROLLED for (int count = W / 2; count > 0; count /= 2) {
@@ -153,9 +164,18 @@ inline int64_t whole_vectors(int64_t n) { return (n + W - 1) / W * W; }
 // pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a.
 inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, int64_t)> pack) {
   const int64_t depth = p.b.rows, block = std::max<int64_t>(kPanelBytes / 4 / std::max<int64_t>(depth, 1) / (3 * W), 1) * 3 * W;
-  Memory panel_memory, line_memory;
-  for (int64_t first = 0, rows; first < p.c.rows; first += rows) {
-    rows = p.c.rows - first <= block + W ? p.c.rows - first : block;
+  // A few rows that would fill little of a last vector go by dots, while their columns are in the cache.
+  const int64_t spare = p.c.rows > W && p.c.rows % W <= W / 4 && depth >= 8 * W ? p.c.rows % W : 0, end = p.c.rows - spare;
+  Memory panel_memory, line_memory, spare_memory;
+  Product last = p.row_range(end, spare);
+  if (spare) {
+    last.a = panel_memory.matrix(depth, spare).transposed();
+    pack(last.a, end);
+    Matrix packed = std::exchange(last.a, spare_memory.matrix(spare, depth));
+    assign(last.a, packed);
+  }
+  for (int64_t first = 0, rows; first < end; first += rows) {
+    rows = end - first <= block + W ? end - first : block;
     float* panels = panel_memory.matrix(whole_vectors(rows), depth).at(0);
     for (int64_t i = 0, n; i < rows; i += n) {
       n = panel_rows(rows - i);
@@ -171,6 +191,11 @@ inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, in
         alignas(Floats) float sums[kGroup][3 * W];
         (n > 2 * W ? panel_tiles<3> : n > W ? panel_tiles<2> : panel_tiles<1>)(sums, panels + i * depth, lines, prefetch);
         finish_all(p.row_range(first + i, n).column_range(j, columns), {reinterpret_cast<char*>(sums), Type::Float, n, columns, 1, 3 * W});
+      }
+      if (spare && first == 0) {
+        Product part = last.column_range(j, columns);
+        part.b = lines.transposed();
+        by_dots(part);
       }
     }
   }
