@@ -45,7 +45,8 @@ class Toolchain:
 
     def extension(self, name: str, *options: str) -> Future[Path]:
         text, (command, made) = source(name), codegen.cpp_command("main.cpp", links_torch=True)
-        return _start(self._path(text, [*command, *options], ".so"), [*command, *options], made, text)
+        command += ["-fvisibility=hidden", "-fno-plt", *options]  # a short call makes hundreds of calls
+        return _start(self._path(text, command, ".so"), command, made, text)
 
     def kernels(self, text: str) -> Future[Path]:
         return _start(self._path(text, self._command, ".so"), self._command, self._made, text, self._needs)

@@ -111,10 +111,11 @@ class Boundary : public Call {
   int threads() override { return has_team() = true, at::get_num_threads(); }
 
   View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) override {
-    made_.push_back(at::detail::empty_strided_cpu(size, stride, c10::ScalarType(dtype)));
+    View v = view(nullptr, itemsize, input_count_ + made_.size(), size, stride);
+    made_.push_back(new_tensor(v, c10::ScalarType(dtype)));
     returned_.push_back(false);
-    char* data = static_cast<char*>(made_.back().storage().mutable_data());
-    return view(data, itemsize, input_count_ + made_.size() - 1, size, stride);
+    v.data = static_cast<char*>(made_.back().storage().mutable_data());
+    return v;
   }
 
   View scratch(Sizes size, Sizes stride, int64_t itemsize) override {

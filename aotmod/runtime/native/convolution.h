@@ -1,5 +1,7 @@
 // A convolution as a product by panels, whose rows are the patches of an image. With few images, oneDNN spends as long
 // on changing the layout of the weights as on the sums.
+#include <vector>
+
 namespace aotmod {
 
 // One dimension is treated as two, with a height of 1.
@@ -15,33 +17,48 @@ struct Patches {
 
   // For one place in the window, a stretch of patches has its elements in one line of the image.
   struct Stretch {
-    int64_t patch, line, column, count;
+    int64_t to, from, count;  // in elements, for the first channel
   };
 
-  int stretches(Stretch* found, int64_t first, int64_t patches, int64_t row, int64_t column) const {
+  std::vector<Stretch> stretches(const Matrix& to, int64_t first) const {
     auto& [_, step, padding, dilation] = problem;
-    int count = 0;
-    for (int64_t patch = 0, n; patch < patches; patch += n) {
+    std::vector<Stretch> found;
+    for (int64_t patch = 0, n; patch < to.rows; patch += n) {
       int64_t y = (first + patch) / out.size[3], x = (first + patch) % out.size[3];
-      n = std::min(patches - patch, out.size[3] - x);
-      int64_t line = y * step[0] + row * dilation[0] - padding[0], start = x * step[1] + column * dilation[1] - padding[1];
-      int64_t begin = std::max<int64_t>(0, -floor_div(start, step[1]));
-      int64_t end = std::min(n, floor_div(image.size[3] - 1 - start, step[1]) + 1);
-      if (line >= 0 && line < image.size[2] && begin < end) found[count++] = {patch + begin, line, start + begin * step[1], end - begin};
+      n = std::min(to.rows - patch, out.size[3] - x);
+      for (int64_t column = 0; column < weight.size[3]; column++) {
+        int64_t start = x * step[1] + column * dilation[1] - padding[1], begin = std::max<int64_t>(0, -floor_div(start, step[1]));
+        int64_t end = std::min(n, floor_div(image.size[3] - 1 - start, step[1]) + 1);
+        for (int64_t row = 0; row < weight.size[2]; row++) {
+          int64_t line = y * step[0] + row * dilation[0] - padding[0], place = row * weight.size[3] + column;
+          int64_t from = batch * image.stride[0] + line * image.stride[2] + (start + begin * step[1]) * image.stride[3];
+          for (int64_t i = 0; line >= 0 && line < image.size[2] && begin + i < end; i += W) {
+            found.push_back({place * to.column_step + patch + begin + i, from + i * step[1] * image.stride[3], std::min<int64_t>(end - begin - i, W)});
+          }
+        }
+      }
     }
-    return count;
+    return found;
   }
 
+  // A few channels at a time, so that their part of the panel stays in the first cache.
   void operator()(const Matrix& to, int64_t first) const {
-    const int64_t window = weight.size[2] * weight.size[3], step = problem.step[1] * image.stride[3];
-    std::memset(to.data, 0, 4 * to.columns * to.column_step);
-    for (int64_t place = 0; place < window; place++) {
-      Stretch found[3 * W];
-      for (int i = 0, count = stretches(found, first, to.rows, place / weight.size[3], place % weight.size[3]); i < count; i++) {
-        auto [patch, line, column, n] = found[i];
-        int64_t offset = batch * image.stride[0] + line * image.stride[2] + column * image.stride[3];
-        Matrix from{image.data + offset * image.itemsize, Type(problem.dtype), image.size[1], n, image.stride[1], step};
-        assign({to.address(patch, place), Type::Float, from.rows, n, window * to.column_step, 1}, from);
+    const int64_t span = weight.size[2] * weight.size[3] * to.column_step, step = problem.step[1] * image.stride[3];
+    const Matrix channels{image.data, Type(problem.dtype), image.size[1], W, image.stride[1], step};
+    const std::vector<Stretch> all = stretches(to, first);
+    for (int64_t top = 0; top < channels.rows; top += 8) {
+      const int64_t count = std::min<int64_t>(channels.rows - top, 8);
+      float* panel = to.at(0) + top * span;
+      std::memset(panel, 0, 4 * count * span);
+      for (const Stretch stretch : all) {
+        Matrix from = channels.row_range(top, count);
+        from.data += stretch.from * from.itemsize();
+        auto copy = [&](auto get) {
+          for (int64_t i = 0; i < count; i++) store(panel + i * span + stretch.to, get(i, stretch.count), stretch.count);
+        };
+        if (from.is_float() && step == 1) copy([&](int64_t i, int64_t n) { return load(from.at(i), n); });
+        else if (from.is_float() && step == 2) copy([&](int64_t i, int64_t n) { return load_every_other(from.at(i), n); });
+        else copy([&](int64_t i, int64_t n) { return from.get(i, 0, n); });
       }
     }
   }

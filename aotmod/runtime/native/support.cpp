@@ -1,10 +1,10 @@
 // The Python extension that runs generated drivers and holds references. Compiled once for each torch and Python.
 #include <Python.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/TensorBase.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
@@ -25,6 +25,7 @@ Context& globalContext();
 #include "matmul.h"
 #include "convolution.h"
 #include "attention.h"
+#include "outputs.h"
 #include "call.h"
 #include "held.h"
 #include "shortcut.h"

@@ -87,7 +87,9 @@ inline void by_dots(Product p) {
 
 // R rows, V vectors wide. Only the last vector may be partial.
 template <int R, int V>
-inline void row_tile(const Product& p, const Matrix& a, const Matrix& b, int64_t first, int64_t last) {
+inline void row_tile(const Product& p, const Matrix a, const Matrix b, int64_t first, int64_t last) {
+  const Matrix c = p.c;
+  const bool only_stores = c.is_float() && c.column_step == 1 && p.alpha == 1 && p.beta == 0 && last == W;
   for (int64_t i = 0; i < a.rows; i += R) {
     const float* left[R];
     UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
@@ -98,9 +100,14 @@ inline void row_tile(const Product& p, const Matrix& a, const Matrix& b, int64_t
         UNROLLED for (int r = 0; r < R; r++) sums[r][v] += left[r][k * a.column_step] * w;
       }
     }
-    UNROLLED for (int r = 0; r < R; r++) {
-      if (i + r >= a.rows) break;
-      UNROLLED for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, sums[r][v], v == V - 1 ? last : W);
+    if (only_stores && i + R <= a.rows) {  // with a depth of a few tokens, finishing would take longer than the sums
+      UNROLLED for (int n = 0; n < R * V; n++) store(c.at(i + n / V) + first + n % V * W, sums[n / V][n % V]);
+      continue;
+    }
+    Floats kept[R][V];
+    UNROLLED for (int n = 0; n < R * V; n++) kept[n / V][n % V] = sums[n / V][n % V];
+    for (int r = 0; r < R && i + r < a.rows; r++) {
+      for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, kept[r][v], v == V - 1 ? last : W);
     }
   }
 }
@@ -189,6 +196,7 @@ inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, in
       for (int64_t i = 0, n; i < rows; i += n) {
         n = panel_rows(rows - i);
         alignas(Floats) float sums[kGroup][3 * W];
+        for (int64_t row = 0; p.c.column_step == 1 && row < n; row++) __builtin_prefetch(p.c.address(first + i + row, j), 1, 2);
         (n > 2 * W ? panel_tiles<3> : n > W ? panel_tiles<2> : panel_tiles<1>)(sums, panels + i * depth, lines, prefetch);
         finish_all(p.row_range(first + i, n).column_range(j, columns), {reinterpret_cast<char*>(sums), Type::Float, n, columns, 1, 3 * W});
       }

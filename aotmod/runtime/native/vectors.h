@@ -49,6 +49,10 @@ INLINE Floats load(const float* from, int64_t n = W) {
   return v;
 }
 
+INLINE Floats load_every_other(const float* from, int64_t n) {
+  return SHUFFLE(load(from, 2 * n - 1), 2 * n > W ? load(from + W, 2 * n - 1 - W) : Floats{}, EVEN_LANES);
+}
+
 INLINE void store(float* to, Floats v, int64_t n = W) {
 #if defined(CPU_CAPABILITY_AVX512)
   if (n < W) return _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
