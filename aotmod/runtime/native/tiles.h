@@ -22,23 +22,21 @@ struct Product {
 
 constexpr int kDotRows = 8;
 
-// R rows by W / R columns. Edges repeat their last line.
-template <typename T, int R>
-INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
-  constexpr int C = W / R;
+// Adds R rows by C columns to sums[r][offset + n]. Edges repeat their last line.
+template <typename T, int R, int C>
+INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
   const float* left[R];
   const T* right[C];
   UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
   UNROLLED for (int n = 0; n < C; n++) right[n] = b.at<T>(0, std::min(j + n, b.columns - 1));
   const T* ahead = b.at<T>(0, j + C) + 2048 / sizeof(T);
-  Floats sums[W] = {};
   auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
     Floats x[R];
     UNROLLED for (int r = 0; r < R; r++) x[r] = load(left[r] + k, count);
     UNROLLED for (int n = 0; n < C; n++) {
       if (n * W * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + k * C + n * W, 0, 2);
       Floats w = load(right[n] + k, count);
-      UNROLLED for (int r = 0; r < R; r++) sums[r * C + n] += x[r] * w;
+      UNROLLED for (int r = 0; r < R; r++) sums[r * (W / R) + offset + n] += x[r] * w;
     }
   };
   int64_t k = 0;
@@ -49,12 +47,19 @@ INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
     UNROLLED for (int n = 0; n < C; n++) {
       if (n * W % 16 == 0) __builtin_prefetch(ahead + k * C + 2 * n * W, 0, 2);
       Bits pairs = (Bits)load(reinterpret_cast<const float*>(right[n] + k));
-      sums[n] += even * (Floats)(pairs << 16);
-      sums[n] += odd * (Floats)(pairs & 0xFFFF0000);
+      sums[offset + n] += even * (Floats)(pairs << 16) + odd * (Floats)(pairs & 0xFFFF0000);
     }
   }
   for (; k + W <= a.columns; k += W) step(k, W);
   if (k < a.columns) step(k, a.columns - k);
+}
+
+// R rows by W / R columns. Reading more than four columns at once would cost a tenth of the speed of memory.
+template <typename T, int R>
+INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
+  constexpr int C = std::min(W / R, 4);
+  Floats sums[W] = {};
+  UNROLLED for (int offset = 0; offset < W / R; offset += C) dots<T, R, C>(sums, offset, a, b, i, j + offset);
   UNROLLED for (int count = W / 2; count > 0; count /= 2) {
     UNROLLED for (int n = 0; n < count; n++) sums[n] = fold(sums[2 * n], sums[2 * n + 1]);
   }
