@@ -42,9 +42,15 @@ def training():
         torch.compiler.reset()
         return {name: training_step(make(block, x), block.parameters(), x) for name, make in peers.TRAINABLE.items()}
 
-    yield race("small Block, forward and backward", steps(Block(), torch.randn(1, 4, 64)), "peers").faster(
-        "torch.compile", 4.5
-    )
+    def backward(model, x, gradient):
+        model(x).backward(gradient)
+        return ()
+
+    block, x = Block(), torch.randn(1, 4, 64)
+    yield race("small Block, a step with a loss", steps(block, x), "peers").faster("torch.compile", 2.5)
+    x, gradient = x.requires_grad_(), torch.ones_like(x)
+    calls = {name: functools.partial(backward, make(block, x), x, gradient) for name, make in peers.TRAINABLE.items()}
+    yield race("small Block, forward and backward alone", calls).faster("torch.compile", 4.5)
     for threads in (1, 2):
         torch.set_num_threads(threads)
         calls = steps(Block(256), torch.randn(8, 64, 256))

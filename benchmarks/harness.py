@@ -80,7 +80,7 @@ def peak_megabytes(call):
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
+        held = max(held + event.nbytes(), 0)  # a step begins by freeing the gradients of the last
         peak = max(peak, held)
     return peak / 2**20
 

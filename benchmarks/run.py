@@ -73,7 +73,8 @@ def chart(results, path):
     axes["growth"].legend()
     for name, colour, shift in (("aotmod", "tab:orange", -0.2), ("ONNX Runtime", "silver", 0.2)):
         ratios = {i + shift: r.values["eager"] / r.values[name] for i, r in enumerate(models) if name in r.values}
-        axes["models"].bar_label(axes["models"].bar(ratios, ratios.values(), 0.4, color=colour, label=name), fmt="%.2f")
+        bars = axes["models"].bar(list(ratios), list(ratios.values()), 0.4, color=colour, label=name)
+        axes["models"].bar_label(bars, fmt="%.2f")
     axes["models"].set_xticks(range(len(models)), [r.title.replace(", ", "\n") for r in models], fontsize=8)
     axes["models"].axhline(1, color="black", linewidth=0.5)
     axes["models"].set(ylabel="times as fast as eager")

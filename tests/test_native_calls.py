@@ -140,3 +140,17 @@ def test_a_long_chain_of_native_nodes_is_freed_without_recursion():
     gone = weakref.ref(x)
     del x, state
     assert gone() is None
+
+
+@torch.no_grad()
+def test_small_outputs_are_ordinary_tensors():
+    compiled = compile(lambda x: x + 1, backend="inductor", dynamic=True)
+    for size in (2, 16, 17, 256, 257):
+        outputs = [compiled(torch.full((size,), float(i))) for i in range(20)]
+        del outputs[::2]
+        outputs += [compiled(torch.zeros(size)) for _ in range(20)]
+        assert [out.unique().tolist() for out in outputs] == [[i + 1] for i in (*range(1, 20, 2), *[0] * 20)]
+        assert {(out.data_ptr() % 64, out.untyped_storage().nbytes()) for out in outputs} == {(0, 4 * size)}
+        grown, shared, lazy = outputs.pop().resize_(1000), outputs.pop().share_memory_(), outputs[-1]._lazy_clone()
+        assert grown[:size].sum() == shared.sum() == lazy.add_(1).sum() / 2 == outputs[-1].sum() == size
+    assert counts() == (1, 1)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..plan.collector import collector_paused
 from ..plan.errors import ArtifactError
 from ..plan.model import Build, Plan
 from . import fingerprint
@@ -108,6 +109,7 @@ def read(path: Path) -> Archive:
         raise ArtifactError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
 
 
+@collector_paused()
 def _parse(data: bytes) -> Archive:
     if not data.startswith(b"PK"):
         raise ArtifactError("it is not an aotmod artifact" if data else "it is empty")

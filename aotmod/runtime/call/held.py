@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ...plan.collector import collector_paused
 from ...plan.constants import decode
 from ...plan.model import Plan
 from ...plan.paths import FN, SELF, STEPS, Read
@@ -36,6 +37,7 @@ def _kind(read: Read) -> str:
     return STEPS[read.step].native if read.step in STEPS else read.step
 
 
+@collector_paused()
 def install(
     namespace: dict[str, Any], plan: Plan, gather: Any, stable: list[int], exported: list[int]
 ) -> Callable[[int], None]:
