@@ -48,24 +48,25 @@ def kernels(request, tmp_path_factory):
     return types.SimpleNamespace(**{n: support.bind_run(ctypes.cast(library[n], ctypes.c_void_p).value) for n in names})
 
 
-class Maker(random.Random):
+class Maker:
     """Tensors lie in NaN, which shows in the result if a kernel reads too far, and goes if it writes too far."""
 
     def __init__(self, seed, dtype):
-        super().__init__(seed)
+        self.random = random.Random(seed)
+        self.choice = self.random.choice
         torch.manual_seed(seed)
         torch.set_num_threads(self.choice([1, 2]))
-        self.dtype, self.outputs = dtype, []
+        self.dtype = dtype
 
     def size(self, *large):
         return self.choice([1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 49, 64, 67, *large])
 
     def empty(self, *size, dense=False, order=None):
-        order = order or self.sample(range(len(size)), len(size))
+        order = order or self.random.sample(range(len(size)), len(size))
         stride, step = [0] * len(size), 1 if dense else self.choice([1, 1, 1, 2])
         for dim in reversed(order):
             stride[dim], step = step, step * size[dim] + (0 if dense else self.choice([0, 0, 3]))
-        return torch.full((step + 80,), math.nan, dtype=self.dtype).as_strided(size, stride, self.randrange(40))
+        return torch.full((step + 80,), math.nan, dtype=self.dtype).as_strided(size, stride, self.random.randrange(40))
 
     def random_tensor(self, *size, **layout):
         return self.empty(*size, **layout).copy_(torch.randn(size))
