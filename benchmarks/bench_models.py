@@ -40,7 +40,7 @@ def run():
     yield inference("ResNet-18", FirstOutput(resnet), image, onnx).faster("eager", 1.3)
     yield inference("ResNet-50", FirstOutput(pretrained("microsoft/resnet-50")), image).faster("eager", 1)
     encoder = FirstOutput(pretrained("openai/whisper-tiny").encoder)
-    yield inference("whisper-tiny's encoder", encoder, torch.randn(1, 80, 3000)).faster("eager", 1)
+    yield inference("whisper-tiny, encoder", encoder, torch.randn(1, 80, 3000)).faster("eager", 1)
 
     block, x = Block(256), torch.randn(1, 2048, 256)
     yield inference("2,048 tokens, inference", block, x).faster("eager", 1)

@@ -35,12 +35,12 @@ class Held {
     PyObject* value;
     PyTypeObject* type;
     uint64_t version;  // of the parent, if that is a dict or a class
-    PyWeakReference* weak;
   };
 
  public:
   struct Snapshot {
     std::vector<Seen> seen;
+    std::vector<PyWeakReference*> classes;
     PyObject* owned = PyList_New(0);
     ~Snapshot() { Py_XDECREF(owned); }
   };
@@ -116,10 +116,9 @@ class Held {
       bool owned = step.owned && !length, weakly = owned && PyType_Check(value);
       PyObject* kept = weakly ? PyWeakref_NewRef(value, nullptr) : value;
       if (!kept || (owned && PyList_Append(snapshot->owned, kept))) return nullptr;
-      if (weakly) Py_DECREF(kept);
+      if (weakly) snapshot->classes.push_back(reinterpret_cast<PyWeakReference*>(kept)), Py_DECREF(kept);
       if (keys) Py_DECREF(value);
-      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), version(step.kind, parent),
-                                weakly ? reinterpret_cast<PyWeakReference*>(kept) : nullptr});
+      snapshot->seen.push_back({value, length ? nullptr : Py_TYPE(value), version(step.kind, parent)});
     }
     return snapshot;
   }
@@ -143,10 +142,9 @@ class Held {
       if (now && now == all[i].version) continue;
       if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
       if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
-      if (all[i].weak && all[i].weak->wr_object != all[i].value) return false;
       all[i].version = step.kind == kLookup ? version(kLookup, parent) : now;
     }
-    return true;
+    return std::none_of(snapshot.classes.begin(), snapshot.classes.end(), [](auto* weak) { return weak->wr_object == Py_None; });
   }
 
   // Null if the references must be gathered again.
