@@ -42,14 +42,13 @@ def training():
         torch.compiler.reset()
         return {name: training_step(make(block, x), block.parameters(), x) for name, make in peers.TRAINABLE.items()}
 
-    def backward(model, x, gradient):
-        model(x).backward(gradient)
-        return ()
-
     block, x = Block(), torch.randn(1, 4, 64)
     yield race("small Block, a step with a loss", steps(block, x), "peers").faster("torch.compile", 2.5)
     x, gradient = x.requires_grad_(), torch.ones_like(x)
-    calls = {name: functools.partial(backward, make(block, x), x, gradient) for name, make in peers.TRAINABLE.items()}
+    models = {name: make(block, x) for name, make in peers.TRAINABLE.items()}
+    found = [torch.autograd.grad(model(x), x, gradient) for model in models.values()]
+    torch.testing.assert_close(found, found[:1] * len(found), rtol=1e-3, atol=1e-3)
+    calls = {name: lambda model=model: model(x).backward(gradient) or () for name, model in models.items()}
     yield race("small Block, forward and backward alone", calls).faster("torch.compile", 4.5)
     for threads in (1, 2):
         torch.set_num_threads(threads)
@@ -58,9 +57,10 @@ def training():
             "torch.compile", 0.95
         )
     peaks = {name: peak_megabytes(call) for name, call in calls.items()}
-    yield Result("large Block, training, peak memory", "MB", peaks).at_most(
-        "times torch.compile's", peaks["aotmod"] / peaks["torch.compile"], 1
-    )
+    result = Result("large Block, training, peak memory", "MB", peaks)
+    for peer in ("eager", "torch.compile"):
+        result.at_most(f"times {peer}'s", peaks["aotmod"] / peaks[peer], 1)
+    yield result
 
 
 def run():

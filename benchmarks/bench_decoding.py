@@ -51,6 +51,6 @@ def decoding(title, eager, prompt, batch=1, tokens=24):
 def run():
     yield decoding("a tiny Llama, decoding", *tiny_llama(), tokens=64).faster("eager", 6)
     torch.set_num_threads(2)
-    yield decoding("SmolLM2, float32", *load()).faster(READING, 0.8)
+    yield decoding("SmolLM2, float32", *load()).faster(READING, 0.8).faster("eager", 1.7)
     yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16)).faster(READING, 0.65)
     yield decoding("SmolLM2, bfloat16, batch of 8", *load(torch.bfloat16), batch=8).faster("eager", 2)

@@ -32,7 +32,7 @@ def test_the_guide_runs(tmp_path):
 @pytest.mark.pretrained
 def test_the_readmes_pretrained_model_is_saved_and_loaded_in_a_new_process(tmp_path):
     code = examples("README.md", pretrained=True)
-    assert stats_after(code, tmp_path)["builds"] > 0
+    assert stats_after(code, tmp_path)["builds"] == 2  # the model, and the layer that is timed alone
     serve = "aotmod.load('minilm.aotmod')\n" + code[: code.index("    print(")]
     assert stats_after(serve, tmp_path) == {"traces": 0, "builds": 0, "disk_hits": 0, "eager_calls": 0}
 

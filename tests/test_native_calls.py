@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu
 
 import aotmod
-from helpers import close, compile, counts, gradients, lenient
+from helpers import close, compile, counts, gradients
 
 FACTOR = 2
 
@@ -37,7 +37,7 @@ class Gate(nn.Module):
 
 
 def warm(layer, *inputs):
-    compiled = lenient(layer, backend="inductor")
+    compiled = compile(layer, backend="inductor")
     for _ in range(4):
         compiled(*inputs)
     assert python_calls(compiled, *inputs) == [] and counts()[0] == 1
@@ -76,7 +76,9 @@ def test_a_native_hit_takes_only_calls_like_its_example():
             got, wanted = compiled(x, y), layer(x, y)
         close(got, wanted, 2e-2)
         assert (got.requires_grad, got.is_inference()) == (wanted.requires_grad, wanted.is_inference())
-    assert aotmod.stats().eager_calls == 0
+    for _ in range(40):  # the others have pushed out its example
+        compiled(x, y)
+    assert python_calls(compiled, x, y) == [] and aotmod.stats().eager_calls == 0
 
 
 @torch.no_grad()

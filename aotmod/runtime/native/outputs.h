@@ -25,14 +25,17 @@ class Blocks {
   }
 };
 
+// A program's own allocator, and the profiler, must see every allocation.
+inline c10::DataPtr allocate(c10::Allocator* allocator, size_t extent) {
+  if (!extent || extent > 1024 || allocator != c10::GetDefaultCPUAllocator() || c10::memoryProfilingEnabled()) return allocator->allocate(extent);
+  return extent <= 64 ? Blocks<64>::take() : extent <= 256 ? Blocks<256>::take() : Blocks<1024>::take();
+}
+
 inline at::TensorBase new_tensor(const View& v, c10::ScalarType dtype) {
   c10::IntArrayRef size(v.size, v.rank), stride(v.stride, v.rank);
   const size_t extent = bytes(v);
   c10::Allocator* allocator = c10::GetCPUAllocator();
-  c10::DataPtr memory = !extent || extent > 1024 || allocator != c10::GetDefaultCPUAllocator() || c10::memoryProfilingEnabled()
-                            ? allocator->allocate(extent)
-                        : extent <= 64 ? Blocks<64>::take() : extent <= 256 ? Blocks<256>::take() : Blocks<1024>::take();
-  c10::Storage storage(c10::Storage::use_byte_size_t(), extent, std::move(memory), allocator, true);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), extent, allocate(allocator, extent), allocator, true);
   auto t = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::fromScalarType(dtype));
   t.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride);
   return t;

@@ -109,7 +109,7 @@ inline void row_tile(const Product& p, const Matrix a, const Matrix b, int64_t f
       UNROLLED for (int n = 0; n < R * V; n++) store(c.at(i + n / V) + first + n % V * W, sums[n / V][n % V]);
       continue;
     }
-    Floats kept[R][V];
+    Floats kept[R][V];  // indexing `sums` in a loop would take it out of the registers
     UNROLLED for (int n = 0; n < R * V; n++) kept[n / V][n % V] = sums[n / V][n % V];
     for (int r = 0; r < R && i + r < a.rows; r++) {
       for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, kept[r][v], v == V - 1 ? last : W);
