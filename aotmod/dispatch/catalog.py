@@ -18,6 +18,7 @@ from ..runtime.run.chain import Chain
 from ..runtime.run.executable import Executable, accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
+from . import process
 from .process import compiler, counts, log, progress, warn_once
 
 MAX_BUILDS = 8  # of one computation, each for the sizes that the backend assumed
@@ -84,20 +85,41 @@ def chain_for(
     parts: dict[Part, Executable] = {}
     rehearsal = functools.cache(lambda: compiler("lower.rehearsal").Rehearsal(plan, inputs, parts))
     made: list[Build] = []
+
+    def title(part: Part) -> str:
+        return name + "".join(f" ({layer})" for layer in plan.layers.get(part.key, ())[:1])
+
+    def another(part: Part, given: list[Any]) -> Executable:
+        """For sizes that depend on values. Only ATen knows which operators take empty tensors."""
+        computation, count = parts[part].build.computation, len(made)
+        symbols = given[: len(computation.graph.hints)]
+        backend = "aten" if _is_empty(computation, symbols) else options.backend
+        with process.lock:
+            request = _Request(part.key, symbols, lambda: given, title(part), made)
+            executable = _executable(request, dataclasses.replace(options, backend=backend), computation)
+            counts["builds"] += len(made) > count
+        assert executable
+        return executable
+
     for part in plan.parts():
         operands = (lambda part=part: rehearsal().inputs(part)) if plan.links else (lambda: inputs)
-        title = name + "".join(f" ({layer})" for layer in plan.layers.get(part.key, ())[:1])
-        request = _Request(part.key, [inputs[slot] for slot in part.symbols], operands, title, made)
+        symbols = None if part.late else [inputs[slot] for slot in part.symbols]
+        request = _Request(part.key, symbols, operands, title(part), made)
         if not (executable := _executable(request, options, computations.get(part.key))):
             return None
         parts[part] = executable
     counts["builds"] += bool(made)
-    return Chain(plan, parts)
+    rehearsal.cache_clear()
+    return Chain(plan, parts, another)
+
+
+def _is_empty(computation: Computation, symbols: list[int]) -> bool:
+    return not accepts(computation.graph.counts, symbols)
 
 
 class _Request(NamedTuple):
     key: str
-    symbols: list[int]
+    symbols: list[int] | None  # None where they depend on values, and any build will do to begin with
     inputs: Callable[[], Sequence[Any]]
     name: str
     made: list[Build]
@@ -116,6 +138,11 @@ def _executable(request: _Request, options: Options, computation: Computation | 
         )
     elif computation is None:
         return None
+    elif request.symbols is None:
+        given = request.inputs() if backend == "inductor" else ()
+        symbols = list(given[: len(computation.graph.hints)]) or computation.graph.hints
+        options = dataclasses.replace(options, backend="aten") if _is_empty(computation, symbols) else options
+        return _executable(request._replace(symbols=symbols, inputs=lambda: given), options, computation)
     elif backend != "aten" and sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS:
         obstacle = f"{backend} needs a new build of {request.name} for each size, so further sizes use aten."
     else:
@@ -126,7 +153,7 @@ def _executable(request: _Request, options: Options, computation: Computation | 
 
 def _make(request: _Request, computation: Computation, options: Options, toolchain: dict[str, str]) -> Executable:
     key, name, backend = request.key, request.name, options.backend_name
-    graph = dataclasses.replace(computation.graph, hints=request.symbols)
+    graph = dataclasses.replace(computation.graph, hints=request.symbols or [])
     machine, start = fingerprint.machine(backend, computation.accelerators()), time.perf_counter()
     with progress(f"building {name} with {backend}"):
         build = Build(dataclasses.replace(computation, graph=graph), backend, machine, {}, toolchain=toolchain)
@@ -158,7 +185,7 @@ def _serves(build: Build, backend: str, toolchain: dict[str, str]) -> bool:
     return build.backend == backend and same_tools and not fingerprint.mismatches(build)
 
 
-def _existing(key: str, symbols: Sequence[int], backend: str, toolchain: dict[str, str]) -> Executable | None:
+def _existing(key: str, symbols: Sequence[int] | None, backend: str, toolchain: dict[str, str]) -> Executable | None:
     for build in _builds[key]:
         if _serves(build, backend, toolchain) and (executable := _load(build, symbols)):
             return executable
@@ -171,8 +198,8 @@ def _existing(key: str, symbols: Sequence[int], backend: str, toolchain: dict[st
     return None
 
 
-def _load(build: Build, symbols: Sequence[int]) -> Executable | None:
-    if not accepts(build.guards(), symbols):
+def _load(build: Build, symbols: Sequence[int] | None) -> Executable | None:
+    if symbols is not None and not accepts(build.guards(), symbols):
         return None
     if id(build) not in _executables:
         try:

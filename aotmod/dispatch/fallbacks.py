@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..plan.errors import Fallback
@@ -10,7 +12,9 @@ from ..runtime.call.describe import definition
 from . import process
 
 
-def unsteady(call: Call) -> Fallback:
+def unsteady(call: Call, turn: tuple[Any, ...] = ()) -> Fallback:
+    if turn:
+        return Fallback("depends on how a value is rounded", "Keep it as a tensor, or compare it with a margin.", *turn)
     cause = "reads something that changes by itself, or in another thread"
     return Fallback(cause, "Read it outside, and pass it as an argument.", *definition(call.fn))
 

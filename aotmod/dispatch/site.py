@@ -115,7 +115,7 @@ class Site:
             if not fallback and (result := found.call(*call)) is not MISS:
                 return result
             if fallback or last_try:
-                self._report(fallback or fallbacks.unsteady(call), call)
+                self._report(fallback or fallbacks.unsteady(call, found.turn), call)
                 break
         return call.run_eagerly() if torch_api.transform() else self._around_children(call)
 
@@ -165,13 +165,17 @@ class Site:
             repair = "It must see each operator. Use the original module there."
             return Fallback(f"is called under {transform}", repair, *fallbacks.caller_place()), None
         callee = self.callee(call)
-        variant = next((v for v in (*callee.variants, *reversed(self.variants)) if v.fits(call)), None)
+        known = dict.fromkeys((*callee.variants, *reversed(self.variants)))
+        variant = next((v for v in known if callee.may_try(v) and v.fits(call)), None)
+        turned = [v for v in known if v.turn and variant is None and v.inputs(*call) is not MISS]
         try:
-            if variant is None and not ahead and (fallback := callee.past_limit(call.fn)):
+            if variant is None and not ahead and (fallback := callee.past_limit(call.fn, turned)):
                 return fallback, None
-            variant, error = (
-                (known, None) if (known := variant or self._from_catalog(call)) else self._trace(callee, call, ahead)
-            )
+            variant, error = variant or self._from_catalog(call, turned), None
+            if variant is None:
+                variant, error = self._trace(callee, call)
+                if not ahead and error is None:
+                    (callee.paths if turned else callee.traced).append(variant.plan)
         except process.UnsupportedTorch as problem:
             return fallbacks.unsupported(str(problem)), None
         if error is None:
@@ -190,15 +194,17 @@ class Site:
             callee.variants.append(variant)
         self.calls[id(call.callee)] = callee.hit()
 
-    def _from_catalog(self, call: Call) -> Variant | None:
+    def _from_catalog(self, call: Call, turned: list[Variant]) -> Variant | None:
         """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
         for plan in catalog.known_plans(self.name, self.options):
-            if plan.state["grad mode"] == torch.is_grad_enabled():
+            if plan.state["grad mode"] == torch.is_grad_enabled() and all(plan is not v.plan for v in turned):
                 key = id(plan), torch.get_num_threads()
                 variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
                 if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}):
                     catalog.note_use(self._candidates.pop(key).plan)
-                    return variant
+                    if variant.fits(call):
+                        return variant
+                    self.variants.append(variant)
         return None
 
     def _attach(self, variant: Variant, call: Call, inputs: list[Any], computations: dict[str, Computation]) -> bool:
@@ -220,7 +226,7 @@ class Site:
         variant.fallback = fallback
         variant.attach(None, functools.partial(self._eagerly, variant))
 
-    def _trace(self, callee: Callee, call: Call, ahead: bool) -> tuple[Variant, Exception | None]:
+    def _trace(self, callee: Callee, call: Call) -> tuple[Variant, Exception | None]:
         tracer, owner = process.compiler("trace.tracer"), call.owner
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
         siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
@@ -237,8 +243,6 @@ class Site:
             if earlier.fallback and earlier.fallback == plan.fallback:
                 plan.ignore_numbers_unlike(earlier)
         variant = Variant(plan, self.title)
-        if not ahead and traced.error is None:
-            callee.traced.append(plan)
         if plan.fallback or (inputs := variant.probe(*call)) is MISS:
             self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
         else:

@@ -15,6 +15,8 @@ from ..runtime.native import loader
 
 MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
 MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
+MAX_PATHS = 32  # further ones, for calls that differ only in their values
+MAX_PATH_LINKS = 4096  # in all of those, since each path through a whole model is slow to trace
 RETRY_EVERY = 256  # eager calls, once that many traces have all failed
 
 
@@ -24,6 +26,8 @@ class Callee:
     def __init__(self) -> None:
         self.variants: list[Variant] = []  # in order of first use
         self.traced: list[Plan] = []
+        self.paths: list[Plan] = []
+        self._too_many_paths = False
         self.fallbacks: collections.Counter[Fallback] = collections.Counter()
         self.limit: Fallback | None = None
         self._latest: Generated = lambda *_: MISS
@@ -34,10 +38,18 @@ class Callee:
         if tried and (result := tried(fn, owner, args, kwargs)) is not MISS:
             return result
         for variant in self.variants:
-            if variant.call is not tried and (result := variant.call(fn, owner, args, kwargs)) is not MISS:
-                self._latest = variant.call
+            if variant.call is tried or not self.may_try(variant):
+                continue
+            if (result := variant.call(fn, owner, args, kwargs)) is not MISS:
+                if not variant.fallback:  # whose guards also admit the paths that are compiled
+                    self._latest = variant.call
                 return result
         return MISS
+
+    def may_try(self, variant: Variant) -> bool:
+        """Past the limit most tries would be in vain. A checkpoint still needs the path that its forward took."""
+        is_path = self._too_many_paths and variant.chain and variant.chain.speculation
+        return not is_path or torch_api.saved_tensor_hooks_active()
 
     def hit(self) -> Generated:
         """What the hit path calls."""
@@ -46,11 +58,18 @@ class Callee:
         return loader.support.shortcut(generated, self._teach) if has_shortcut else generated
 
     def _teach(self, *call: Any) -> Any:
-        variant = next((variant for variant in self.variants if variant.inputs(*call) is not MISS), None)
-        return (lesson, variant.inputs) if variant and (lesson := variant.lesson()) else None
+        fitting = [variant for variant in self.variants if variant.inputs(*call) is not MISS]
+        if not fitting or (fitting[1:] and fitting[0].plan.path()):
+            return None
+        return (lesson, fitting[0].inputs) if (lesson := fitting[0].lesson()) else None
 
-    def past_limit(self, fn: Any) -> Fallback | None:
-        """Why there will be no further trace, if there will not."""
+    def past_limit(self, fn: Any, turned: list[Variant]) -> Fallback | None:
+        """Why there will be no further trace, if there will not. The call has left the paths of the ``turned``."""
+        links = sum(len(plan.links) for plan in self.paths)
+        if turned and not self.limit and (len(self.paths) >= MAX_PATHS or links >= MAX_PATH_LINKS):
+            [(place, _)] = collections.Counter(variant.turn for variant in turned).most_common(1)
+            cause = f"has taken {len(self.paths) + 1} paths by the values of tensors, which is the limit"
+            self.limit, self._too_many_paths = Fallback(cause, "Use torch.where or a mask there.", *place), True
         if self.limit:
             return self.limit
         built, failed = ([plan for plan in self.traced if bool(plan.fallback) is kind] for kind in (False, True))

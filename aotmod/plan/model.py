@@ -14,6 +14,8 @@ from .paths import ARGS, Read, label
 
 Size = int | str
 
+GUARDING = ("expect", "compute")  # the links that may find a call to be on another path
+
 
 @dataclass
 class TensorSpec:
@@ -39,7 +41,7 @@ class Graph:
 
     A node is ``[operator, args, kwargs, tags]``. An argument is ``["ref", n]``, ``["list", ...]``,
     ``["op", name]`` or a constant. ``hints`` holds a typical value for each symbol, and ``assumed`` what the trace
-    took to hold of them, if that is known.
+    took to hold of them, if that is known. ``counts`` are the sizes in it that depend on values, and may be 0 or 1.
     """
 
     hints: list[int]
@@ -47,6 +49,7 @@ class Graph:
     nodes: list[list[Any]]
     outputs: list[Any]
     assumed: list[str] | None = None
+    counts: list[str] = field(default_factory=list)
 
     def identity(self) -> Any:
         return [len(self.hints), [asdict(spec) for spec in self.inputs], self.nodes, self.outputs]
@@ -170,20 +173,24 @@ class Build:
 
 
 class Link(NamedTuple):
-    """One call in a chain: of a computation, by its key, or of one of the few operations in runtime/run/chain.py.
+    """One call in a chain: of a computation, by its key, or of one of the few operations in runtime/run/links.py.
 
     The first slots hold the plan's build symbols, the next its inputs, and the rest each link's results in turn.
     """
 
     operation: str
     slots: list[int]
+    source: str = ""  # for those that run Python: a name for each slot, a colon and an expression
+    place: Any = None  # the file and line of the value that it reads
+    late: bool = False  # it is a computation, and takes a symbol that an earlier link has given
 
 
 class Part(NamedTuple):
-    """A computation, and the build symbols that it takes."""
+    """A computation, and the build symbols that it takes. Those of a ``late`` one are known only as it is called."""
 
     key: str
     symbols: tuple[int, ...]
+    late: bool = False
 
 
 @dataclass
@@ -209,6 +216,9 @@ class Plan:
     scalars: list[int | str] = field(default_factory=list)  # n0, n1, ...: each a read or an expression
     links: list[Link] = field(default_factory=list)
     layers: dict[str, list[str]] = field(default_factory=dict)  # by each key in the links: the children that it serves
+    undone: list[int] = field(default_factory=list)  # slots of inputs that are updated before the last guard on a value
+    irreversible: bool = False  # autograd follows one of those updates
+    generators: list[str] = field(default_factory=list)  # that its links draw from: "torch", "random" or "numpy"
     copied: list[int] = field(default_factory=list)  # reads that are updated in place, with a gradient
     mutated: list[int] = field(default_factory=list)
     overlapping: bool = False
@@ -233,11 +243,18 @@ class Plan:
     def part_of(self, link: Link) -> Part | None:
         if link.operation != self.build and link.operation not in self.layers:
             return None
+        if link.late:
+            return Part(link.operation, (), late=True)
         return Part(link.operation, tuple(slot for slot in link.slots if slot < len(self.build_symbols)))
 
     def parts(self) -> list[Part]:
         links = self.links or [Link(self.build, list(range(len(self.build_symbols))))]
         return list(dict.fromkeys(filter(None, map(self.part_of, links))))
+
+    def path(self) -> list[Link]:
+        """Its links as far as the last guard on a value."""
+        ends = [index + 1 for index, link in enumerate(self.links) if link.operation in GUARDING]
+        return self.links[: max(ends, default=0)]
 
     def ignore_numbers_unlike(self, other: Plan) -> None:
         """A number that differs between two plans with one fallback is not its cause, unless by being zero."""

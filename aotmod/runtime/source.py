@@ -60,3 +60,7 @@ def _expression(text: str) -> types.CodeType:
 
 def number_symbols(values: Iterable[Any]) -> dict[str, Any]:
     return {f"s{index}": value for index, value in enumerate(values)}
+
+
+def names_in(expression: str) -> tuple[str, ...]:
+    return _expression(expression).co_names

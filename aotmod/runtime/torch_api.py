@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import operator
 import sys
@@ -193,3 +194,11 @@ def functional_form() -> Any:
     """The operator that calls an updating one on copies of its ``_all_bases``."""
     register_lazy_operators()
     return torch.ops.higher_order.auto_functionalized_v2
+
+
+@functools.cache
+def node_called(name: str) -> Any:
+    """A function that copies a tensor, and gives the copy a ``grad_fn`` of this name."""
+    function: Any = type(name, (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
+    function._backward_cls.__name__ = name
+    return function.apply

@@ -70,7 +70,11 @@ def capture(
     graph, numbers = portable.to_portable(
         module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
     )
-    graph.assumed = symbols.conditions({symbol: f"s{index}" for index, symbol in enumerate(used_symbols)})
+    names = {symbol: f"s{index}" for index, symbol in enumerate(used_symbols)}
+    graph.assumed = symbols.conditions(names)
+    tensors = [node.meta.get("val") for node in (*kept, *live)] if symbols.counts else []
+    sizes = {symbolic.expression(n) for t in tensors for n in getattr(t, "shape", ()) if symbols.is_late(n)}
+    graph.counts = sorted(str(symbolic.to_python(n, names)) for n in sizes if n.free_symbols <= names.keys())
 
     for index, output in enumerate(results[:output_count] if prune else ()):
         _keep_layout(graph, index, output.meta["val"])

@@ -78,4 +78,5 @@ def partition(
     ]
     gradients = fx.outputs_of(backward)[len(hints) :]
     backward_graph, _ = portable.to_portable(backward, hints, backward_inputs, gradients)
+    forward_graph.counts = backward_graph.counts = retraced.counts
     return {"forward": Program(forward_graph, retraced.guards()), "backward": Program(backward_graph)}

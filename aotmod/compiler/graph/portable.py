@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ...plan.constants import encode
 from ...plan.model import Graph, TensorSpec
 from ...runtime.run import graphs
-from ...runtime.source import number_symbols
+from ...runtime.source import names_in, number_symbols
 from ..torch_api import fakes, fx, resizing
 from ..torch_api.symbolic import Symbols, expression, to_python
 
@@ -129,8 +129,12 @@ class Retraced:
     def __init__(self, graph: Graph, decompositions: Callable[[Graph, Symbols], dict[Any, Any]] | None = None) -> None:
         self.symbols = Symbols()
         sizes = {n for spec in graph.inputs for n in (*spec.size, *spec.stride)}
+        counted, self.counts = set().union(*map(names_in, graph.counts)), graph.counts
         for index, hint in enumerate(graph.hints):
-            self.symbols.add(hint, is_size=f"s{index}" in sizes and hint > 1)
+            if f"s{index}" in counted:
+                self.symbols.add_count(hint, is_size=f"s{index}" in graph.counts)
+            else:
+                self.symbols.add(hint, is_size=f"s{index}" in sizes and hint > 1)
         scope = number_symbols(self.symbols.values)
         self.inputs = list(self.symbols.values)
         for spec in graph.inputs:

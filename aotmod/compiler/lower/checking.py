@@ -71,7 +71,8 @@ class _Subject:
             return "the tensors that it updates are too large to copy"
         deadline, checked = time.perf_counter() + SECONDS, False
         trials = self._trials
-        for make in (lambda: trials.random(signed=True), trials.own, lambda: trials.random(False), trials.resized):
+        makers = lambda: trials.random(signed=True), trials.own, lambda: trials.random(False)
+        for make in (*makers, trials.resized, trials.least):
             if checked and time.perf_counter() > deadline:
                 break
             if (trial := make()) and (wanted := self._reference(trial, self._aten)) is not None:

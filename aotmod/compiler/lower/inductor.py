@@ -61,7 +61,8 @@ def _lower_program(
         writes.protect(retraced.module)
         generated = codegen.generate(retraced.module, retraced.inputs, on_gpu)
     program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in generated.constants.items()}
-    program.guards += retraced.guards()
+    # Its reductions give something for an empty tensor where ATen raises.
+    program.guards += [*retraced.guards(), *(f"{size} >= 1" for size in program.graph.counts)]
     if on_gpu:
         program.source = generated.source
         return None

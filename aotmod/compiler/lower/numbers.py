@@ -19,7 +19,7 @@ class Numbers:
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
-        self._ints = {symbol for symbol in symbols.hints if not symbol.is_positive}
+        self._ints = {symbol for symbol in symbols.hints if not symbol.is_positive} - symbols.sizes
 
     def is_exact(self, expr: Any) -> bool:
         parts = list(sympy.preorder_traversal(expr))

@@ -1,4 +1,4 @@
-"""Finds the inputs that each part of a whole model gets in a call, for its check."""
+"""Finds the inputs that each part of a chain gets in a call, for its check."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import logging
 from typing import Any
 
 from ...plan.model import Part, Plan
-from ...runtime.run import chain
-from ...runtime.run.executable import Executable
+from ...runtime.run import chain, randomness, reference
+from ...runtime.run.executable import Executable, accepts
 from ...runtime.run.layout import copy_exactly
 from .backends import neutral_state
 from .stand_ins import StandIns
@@ -21,14 +21,16 @@ class Rehearsal:
     def __init__(self, plan: Plan, inputs: list[Any], parts: dict[Part, Executable]) -> None:
         self._plan, self._values, self._parts = plan, list(inputs), parts
         self._done, self._failed = 0, False
+        self._generators = [name for name in plan.generators if name != "torch"]
 
     def inputs(self, part: Part) -> list[Any]:
         """Those of its first call. None are to be had after a part that raises."""
         links = self._plan.links
         position = list(map(self._plan.part_of, links)).index(part)
         try:
-            with neutral_state():
-                chain.rehearse(self._plan, links[self._done : position], self._values, self._parts.get, _quietly)
+            with neutral_state(), randomness.drawing_from(randomness.states(self._generators)), StandIns():
+                ahead = links[self._done : position]
+                self._failed |= not chain.rehearse(self._plan, ahead, self._values, self._parts.get, _quietly)
         except Exception:
             log.debug("a rehearsal failed", exc_info=True)
             self._failed = True
@@ -40,5 +42,6 @@ def _quietly(executable: Executable, inputs: list[Any]) -> Any:
     computation = executable.build.computation
     for index in computation.mutated:
         inputs[len(computation.graph.hints) + index] = copy_exactly(inputs[len(computation.graph.hints) + index])
-    with StandIns():
+    if accepts(executable.build.guards(), inputs[: len(computation.graph.hints)]):
         return executable.bare(inputs)
+    return reference.forward_only(computation, inputs)

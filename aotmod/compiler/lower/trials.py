@@ -89,6 +89,14 @@ class Trials:
                     break
         return None if symbols == self._graph.hints else self._make("other sizes", symbols, random=True, signed=False)
 
+    def least(self) -> Trial | None:
+        """With one element where the size depends on values, which the same kernels must serve."""
+        symbols = list(self._graph.hints)
+        for index in (index for index in range(len(symbols)) if f"s{index}" in self._graph.counts):
+            if self._holds(changed := [*symbols[:index], 1, *symbols[index + 1 :]], sum(self.bytes(symbols))):
+                symbols = changed
+        return None if symbols == self._graph.hints else self._make("sizes of 1", symbols, random=True, signed=False)
+
     def _holds(self, symbols: list[int], limit: int) -> bool:
         try:
             return all(evaluate(g, number_symbols(symbols)) for g in self._guards) and sum(self.bytes(symbols)) <= limit

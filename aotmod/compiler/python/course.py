@@ -70,6 +70,16 @@ class Course:
         line = self._users_line(reversed(list(traceback.walk_tb(error.__traceback__))) if error else _lines())
         return (line[0].f_code.co_filename, line[1] or line[0].f_code.co_firstlineno) if line else self.start
 
+    def caller(self, level: int = 1) -> tuple[str, int, str, str]:
+        """The file, line, function and module that a log or a warning would name, as far out as the run goes."""
+        lines = [
+            line
+            for line in _lines()
+            if str(line[0].f_globals["__name__"]).partition(".")[0] not in ("logging", "aotmod")
+        ]
+        frame, number = lines[min(max(level, 1), len(lines)) - 1]
+        return frame.f_code.co_filename, number, frame.f_code.co_name, str(frame.f_globals["__name__"])
+
     def loop(self) -> Place | None:
         """The place, if a loop starts there."""
         line = self._users_line(_lines())

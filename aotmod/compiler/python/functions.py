@@ -10,7 +10,7 @@ import types
 from typing import Any
 
 from ...plan.constants import MISSING, is_constant
-from . import attributes, definitions, protocols, pure
+from . import attributes, definitions, protocols, pure, texts
 from .machine import Machine, Model, Models
 from .outside import is_value
 from .protocols import iterate
@@ -54,9 +54,11 @@ def _number(cls: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @models.each(str, repr, format)
-def _text(function: Any, m: Machine, /, *args: Any, **kwargs: Any) -> str:
+def _text(function: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
     if not args or kwargs or (function is str and args[1:]) or is_constant(args) or is_value(args[0]):
         return pure.call(function, m, *args, **kwargs)
+    if (text := texts.lazily(m.overlay, function.__name__, *args)) is not MISSING:
+        return text
     rest = args[1:] or [""] * (function is format)
     return m.special(m.host.fix(args[0]), f"__{function.__name__}__", *rest)
 

@@ -15,6 +15,7 @@ class Host:
     """
 
     libraries: tuple[str, ...] = ()
+    tuples: tuple[type, ...] = ()  # native kinds of tuple that hold only numbers
     own_fields: frozenset[str] = frozenset()  # instance attributes that no class will ever shadow with a property
 
     def stand_in(self, read: int) -> Any:
@@ -28,8 +29,16 @@ class Host:
         """What to call in a function's place, with the machine as its first argument."""
         return None
 
+    def claims(self, method: Any) -> bool:
+        """Whether it has a model for this very bound method."""
+        return False
+
     def take_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call of a Python function that need not run, or else MISSING."""
+        return MISSING
+
+    def recompute(self, read: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a memoised function that is given symbols, if it can be had without fixing them."""
         return MISSING
 
     def repair(self, args: Sequence[Any]) -> str:
@@ -66,6 +75,14 @@ class Host:
 
     def is_proxy(self, value: Any) -> bool:
         return False
+
+    def example(self, stand_in: Any) -> Any:
+        """A real object that is like a symbol or a proxy, with no guard."""
+        return stand_in
+
+    def snapshot(self, proxy: Any) -> tuple[Any, Any]:
+        """A copy of its present value, and the label that it prints with."""
+        raise NotImplementedError
 
     def attributes(self, proxy: Any) -> dict[str, Any]:
         """The ``__dict__`` of a proxy that was made in the run."""

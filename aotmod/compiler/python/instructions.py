@@ -175,8 +175,11 @@ class Instructions:
     def convert(self, value: Any, conversion: int) -> Any:
         return self.m.call((str, repr, ascii)[conversion - 1], value) if conversion else value
 
-    def format(self, value: Any, spec: str = "") -> str:
+    def format(self, value: Any, spec: str = "") -> Any:
         return self.m.call(format, value, spec)
+
+    def build_string(self, *parts: Any) -> Any:
+        return self.m.call(str.join, "", parts)
 
     def manager(self, obj: Any) -> _Manager:
         m, cls = self.m, self.m.class_of(obj)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import logging
+import operator
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -18,14 +21,21 @@ from .outside import BOUND_NATIVES, INSTANCE_METHOD, NATIVE_METHODS, Outside, ow
 from .overlay import Overlay
 from .reads import Reads
 from .rewrite import HOOK, UnknownCode, rewrite
+from .texts import Text
 
 Model = Callable[..., Any]  # takes the machine, and then the callee's own arguments
 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, INSTANCE_METHOD)
 _OPAQUE = (*BOUND_NATIVES, *NATIVE_METHODS, INSTANCE_METHOD)
+# The models that only hand a text on. Any other gets its characters.
+_TAKE_TEXTS = (
+    *(print, logging.Logger._log, warnings.warn, str, repr, format, str.format, str.join, str.__mod__, isinstance),
+    *(operator.add, operator.iadd, operator.mod, operator.setitem, list.append, object.__setattr__),
+    *(dict.__setitem__, list.__setitem__),
+)
 DEFINITIONS = f"{__package__}.definitions"  # the `__name__` of code that needs no guards
 
-_RANDOM = "draws a Python or NumPy random number", "Draw it with torch, or pass it in as a tensor."
+RANDOM = "draws a random number that aotmod cannot draw again", "Draw it with torch, or pass it in as a tensor."
 
 
 class Native:
@@ -72,11 +82,13 @@ class Machine:
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         field = self.outside.field
-        while (kind := type(callee)) is types.MethodType:
+        while (kind := type(callee)) is types.MethodType and not self.host.claims(callee):
             callee, args = field(callee, "__func__"), (field(callee, "__self__"), *args)
         if kind is Native:
             return callee.function(*args, **kwargs)
         if model := self.model(callee):
+            if self.overlay.has_texts and not any(callee is known for known in _TAKE_TEXTS):
+                args, kwargs = tuple(map(self._fixed, args)), {name: self._fixed(v) for name, v in kwargs.items()}
             return model(self, *args, **kwargs)
         if kind is types.FunctionType:
             result = self.host.take_over(callee, args, kwargs)
@@ -92,16 +104,18 @@ class Machine:
             self.refuse_call(callee, args)
         return self.call_method(method, callee, *args, **kwargs)
 
+    def _fixed(self, value: Any) -> Any:
+        return str(value) if type(value) is Text else value
+
     def refuse_call(self, callee: Any, args: Sequence[Any] = ()) -> NoReturn:
         owner = getattr(callee, "__objclass__", None)
         name = f"{qualified_name(owner)}.{callee.__name__}" if owner else qualified_name(callee)
         name = re.sub(r"(builtins|pybind11\w*|PyCapsule)\.", "", name)
         if name.startswith(("_random.", "numpy.random.")):
-            self.refuse(*_RANDOM)
+            self.refuse(*RANDOM)
         if outer := self.course.library_call():
             name = f"{outer}, and through it {name}"
-        cause = "prints" if callee is print else f"calls {name}, which aotmod cannot account for"
-        self.refuse(cause, self.host.repair(args) or MOVE_OUT)
+        self.refuse(f"calls {name}, which aotmod cannot account for", self.host.repair(args) or MOVE_OUT)
 
     def call_method(self, method: Any, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call something that was found on the object's class."""

@@ -14,6 +14,7 @@ from . import attributes, definitions, protocols
 from .machine import Machine, Models
 from .outside import BOUND_NATIVES, NATIVE_METHODS, is_value
 from .protocols import SCALARS
+from .texts import Text
 
 models = Models()
 
@@ -57,6 +58,12 @@ def _compute(m: Machine, function: Any, name: str, *operands: Any) -> Any:
 @models.each(*(function for name, function in FUNCTIONS.items() if name not in ("neg", "pos", "invert")), divmod)
 def _binary(function: Any, m: Machine, left: Any, right: Any, /) -> Any:
     name = _NAMES[id(function)]
+    kinds = type(left), type(right)
+    if name == "mod" and kinds[0] in (str, Text) and not issubclass(kinds[1], str):
+        return m.call(str.__mod__, left, right)
+    if name in ("add", "iadd") and kinds in ((str, Text), (Text, str), (Text, Text)):
+        return m.call(str.join, "", (left, right))
+    left, right = (str(side) if type(side) is Text else side for side in (left, right))
     if _is_simple(m, left) and _is_simple(m, right):
         return _compute(m, function, name, left, m.host.fix(right) if type(left) in (str, bytes) else right)
     ours, theirs = m.class_of(left), m.class_of(right)

@@ -277,6 +277,8 @@ class Overlay:
         self.shadows: dict[int, Shadow] = {}  # by read
         self.slots: dict[tuple[int, str], Any] = {}  # by read and name; a cell's one slot is `cell_contents`
         self.variables: dict[int, Any] = {}  # the values of context variables, by read
+        self.said: list[tuple[Any, ...]] = []  # see output.py
+        self.has_texts = False
         self.writes = 0
         self.locks = 0  # how many locks from outside the code holds
 

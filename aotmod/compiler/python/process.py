@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 import types
-import warnings
 from typing import Any
 
 from ...plan.constants import MISSING
@@ -19,7 +18,6 @@ from .machine import Machine, Model, Models
 models = Models()
 
 _MEMOISED: Any = type(functools.lru_cache(id))
-_warned: dict[Any, Any] = {}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -39,7 +37,17 @@ def _remembered(m: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     read = m.outside.read_of(function)
     if read is None or function.cache_parameters()["maxsize"] == 0:
         m.refuse_call(function)
+    if _holds_symbols(m, (*args, *kwargs.values())) and (result := m.host.recompute(read, args, kwargs)) is not MISSING:
+        return result
     return m.ask_again(read, args, kwargs)
+
+
+def _holds_symbols(m: Machine, value: Any) -> bool:
+    return (
+        any(_holds_symbols(m, item) for item in value)
+        if type(value) in (tuple, *m.host.tuples)
+        else m.host.is_symbol(value)
+    )
 
 
 models.of(_MEMOISED.__get__)(
@@ -52,17 +60,6 @@ def _handled(function: Any, m: Machine) -> Any:
     if m.outer_error is not None and sys.exc_info()[1] is m.outer_error:
         m.refuse_call(function)
     return function()
-
-
-@models.of(warnings.warn)
-def _warn(m: Machine, message: Any, category: Any = None, *_: Any, **__: Any) -> None:
-    """One of a library's own is given while tracing, as those inside its operators are."""
-    if m.course.is_users(m.course.frame()):
-        m.refuse_call(warnings.warn)
-    try:
-        warnings.warn_explicit(m.call(str, message), category or UserWarning, *m.course.place(), registry=_warned)
-    except Warning as error:
-        m.course.end(error)
 
 
 _DISPATCH = functools.singledispatch(id).dispatch.__code__

@@ -22,7 +22,7 @@ _Code = list[tuple[Any, ...]]  # each an opcode's name and its argument, if it h
 
 # These touch nothing but the frame and what it has just made.
 _HARMLESS = frozenset(
-    """BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_TUPLE CHECK_EXC_MATCH CLEANUP_THROW COPY
+    """BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CHECK_EXC_MATCH CLEANUP_THROW COPY
     COPY_FREE_VARS DELETE_FAST DUP_TOP DUP_TOP_TWO END_FOR END_SEND FOR_ITER GEN_START INTRINSIC_LIST_TO_TUPLE
     INTRINSIC_STOPITERATION_ERROR JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD
     JUMP_IF_NOT_EXC_MATCH LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST LOAD_FAST
@@ -171,7 +171,7 @@ def _operator_rule(name: str, arg: Any) -> _Code | None:
 def _display_rule(name: str, arg: Any) -> _Code | None:
     """Dicts and sets hash what goes into them, and f-strings print it."""
     match name:
-        case "BUILD_MAP" | "BUILD_SET":
+        case "BUILD_MAP" | "BUILD_SET" | "BUILD_STRING":
             return _hook(name.lower(), arg * (2 if name == "BUILD_MAP" else 1))
         case "MAP_ADD" | "SET_ADD" | "DICT_UPDATE" | "SET_UPDATE":
             count = 2 if name == "MAP_ADD" else 1

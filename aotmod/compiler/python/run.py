@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...plan import paths
-from . import accelerators, attributes, classes, containers, functions, operators, process, pure
+from . import accelerators, attributes, classes, containers, functions, operators, output, process, pure
 from .host import Host
 from .instructions import Instructions
 from .machine import Machine
@@ -17,6 +17,7 @@ _FINDERS = (
     containers.models.find,
     functions.find,
     process.find,
+    output.models.find,
     classes.find,
     pure.find,
     accelerators.find,

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 FakeTensor = fake_tensor.FakeTensor
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 SIZED_BY_VALUE = fake_tensor.DynamicOutputShapeException
+READERS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
 NO_KERNEL = fake_tensor.UnsupportedOperatorException
 PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
@@ -21,17 +22,18 @@ no_autocast = torch._C._DisableAutocast
 
 
 class Counting(TorchDispatchMode):
-    """Reports how many nodes each operator would add to a graph."""
+    """Reports how many nodes each operator would add to a graph. ``before`` is told of each as it starts."""
 
-    def __init__(self, add: Callable[[int], None]) -> None:
+    def __init__(self, add: Callable[[int], None], before: Callable[[Any, Any], None]) -> None:
         super().__init__()
-        self._add = add
+        self._add, self._before = add, before
 
     @classmethod
     def is_infra_mode(cls) -> bool:
         return True  # any other kind of mode raises a flag that stops torch.compile in all threads
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._before(func, args)
         result = func(*args, **(kwargs or {}))
         if func is not torch.ops.aten.detach.default:
             parts = result if isinstance(result, (tuple, list)) else ()
@@ -42,6 +44,10 @@ class Counting(TorchDispatchMode):
 def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], edges: Sequence[Any]) -> None:
     engine = torch.autograd.Variable._execution_engine
     engine.run_backward(tuple(outputs), tuple(gradients), True, False, tuple(edges), True, accumulate_grad=False)
+
+
+def is_constant(fake: Any) -> bool:
+    return fake.constant is not None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -25,6 +25,7 @@ from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 from ...runtime import interrupts
 
 _ours = contextvars.ContextVar("aotmod is recording", default=False)
+is_ours = _ours.get
 
 
 @contextlib.contextmanager

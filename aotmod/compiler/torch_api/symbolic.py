@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -17,10 +18,12 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import bound_sympy
 
+from . import kernels  # noqa: F401
 from .isolation import isolated
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -33,15 +36,46 @@ class _PythonArithmetic(PythonReferenceAnalysis):
     trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
 
 
+class _Env(ShapeEnv):
+    """A *count* is an int that a call learns as it runs, from the values of tensors."""
+
+    hints: dict[Any, int]
+    counts: dict[Any, int]  # their hints, in the order in which they are learned
+    is_oblivious = True
+    allow_scalar_outputs = allow_dynamic_output_shape_ops = False  # type: ignore[assignment]
+
+    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        """Where torch has a way that is right for any size, a count of 0 or 1 takes it too, with no guard."""
+        symbols = sym_node.expr.free_symbols if self.counts and self.is_oblivious and fallback_value is not None else ()
+        if not self.counts.keys().isdisjoint(symbols):
+            usual = {symbol: hint + 2 * (hint in (0, 1)) for symbol, hint in self.counts.items()}
+            answer = sym_node.expr.xreplace(self.hints | usual)
+            if not getattr(answer, "free_symbols", ()) and bool(answer) is fallback_value:
+                return fallback_value
+        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+
+    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+        """Nothing may be written in terms of a count that is learned after it. The guard stands either way."""
+        order = list(self.counts)
+        later = order[order.index(a) :] if a in order else order
+        if tgt.free_symbols.isdisjoint(later) and (a not in self.hints or tgt.free_symbols <= self.hints.keys()):
+            super()._set_replacement(a, tgt, msg)
+        elif tgt in later and a in self.hints:
+            super()._set_replacement(tgt, a, msg)
+
+
 class Symbols:
     """A fake mode, and the symbols that its tensors' sizes are made of."""
 
     def __init__(self) -> None:
-        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self._env = _Env(duck_shape=False)
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self.mode = fake_tensor.FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
         self.values: list[Any] = []
         self.hints: dict[Any, int] = {}  # by sympy symbol, in the order of `values`
+        self.counts: dict[Any, int] = {}
+        self.sizes: set[Any] = set()  # the counts that are never negative
+        self._env.hints, self._env.counts = self.hints, self.counts
 
     def add(self, hint: int, is_size: bool) -> Any:
         """A size is at least 2. Any other int has no bounds."""
@@ -51,6 +85,27 @@ class Symbols:
         self.hints[symbol] = hint
         self.values.append(self._env.create_symintnode(symbol, hint=hint, source=source))
         return self.values[-1]
+
+    def add_count(self, hint: int, is_size: bool) -> Any:
+        count = self.add(hint, is_size=False)
+        self.counts[expression(count)] = hint
+        if is_size:
+            self.sizes.add(expression(count))
+            self._env.constrain_symbol_range(expression(count), 0, int_oo)
+        return count
+
+    def is_late(self, number: Any) -> bool:
+        return not self.counts.keys().isdisjoint(getattr(expression(number), "free_symbols", ()))
+
+    def guard_counts_exactly(self) -> None:
+        self._env.is_oblivious = False
+
+    @contextlib.contextmanager
+    def unknown_sizes(self) -> Iterator[None]:
+        """Let fake kernels give sizes that depend on values. Those have no hint, and must not be kept."""
+        with mock.patch.multiple(self._env, allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True):
+            with self._env.ignore_fresh_unbacked_symbols():
+                yield
 
     def tensor(self, size: Sequence[Any], stride: Sequence[Any], dtype: torch.dtype, device: Any) -> torch.Tensor:
         size, stride = (
@@ -80,7 +135,8 @@ class Symbols:
                 if self.simplest(symbol).free_symbols <= names.keys():
                     found.append(f"{name} == {to_python(self.simplest(symbol), names)}")
                 continue
-            bounds = (">=", ranges[symbol].lower), ("<=", ranges[symbol].upper)
+            bounds = [(">=", ranges[symbol].lower), ("<=", ranges[symbol].upper)]
+            bounds = bounds[symbol in self.sizes and bounds[0][1] == 0 :]
             found += [f"{name} {relation} {bound}" for relation, bound in bounds if bound.is_Integer]
         for guard in self._env.guards:
             expr = self.simplest(guard.expr)
@@ -108,6 +164,11 @@ class Symbols:
 def expression(value: Any) -> Any:
     """The sympy form of a SymInt, SymFloat or SymBool. Any other value is left as it is."""
     return value.node.expr if type(value) in SYMBOLIC else value
+
+
+def symbol_of(count: Any) -> Any:
+    """The symbol that it was made with, whatever that has since been found equal to."""
+    return count.node._expr
 
 
 def hint(value: Any) -> Any:

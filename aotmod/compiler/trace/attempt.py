@@ -71,7 +71,7 @@ class Attempt:
         plan.build_symbols = [str(r.shapes.to_python(expr)) for expr in lowered.symbols]
         plan.inputs, plan.made, plan.effects, plan.result = lowered.sources, made, effects, result
         specs = [portable.tensor_spec(output, output.shape, output.stride(), names) for output in outputs]
-        return Traced(plan, r.pieces.computations, [self.inputs[source].real for source in plan.inputs], specs)
+        return Traced(plan, r.pieces.computations, specs)
 
     def guards(self) -> Plan:
         plan = guards.guarded_plan(self.r)
@@ -92,10 +92,11 @@ class Attempt:
                 repair = "Use the method that returns a new tensor."
                 r.refuse(f"changes the shape of {self.reads.label(read)} in place", repair)
             if runtime_api.version(fake):
-                if line := r.through_data.get(runtime_api.storage_id(fake)):
-                    r.refuse(
-                        f"updates {self.reads.label(read)} through .data", "Update it under torch.no_grad().", line
-                    )
+                if (line := r.through_data.get(runtime_api.storage_id(fake))) and not r.choices.data_links:
+                    r.choices.data_links = True
+                    r.restart()
+                if line and runtime_api.storage_id(fake) not in r.updated_data:
+                    r.refuse(f"updates {self.reads.label(read)} through .data", "Use torch.no_grad().", line)
                 if entry.promoted:
                     r.demote()
                 if fake.grad_fn is not None and not is_input_node(fake.grad_fn):
@@ -141,8 +142,10 @@ class Attempt:
         functions.record_backwards(r, [*ends, *r.pieces.used()])
         self.copied, self.mutated = [], [read for read, entry in r.inputs.items() if runtime_api.version(entry.fake)]
         self.linking = True
-        symbols, sources, fields["links"] = Linker(r, results.tensors).link()
-        self.linking, fields["layers"] = False, r.pieces.layers
+        r.saved -= r.updated_data  # no version would show their update
+        symbols, sources, linked = Linker(r, [*results.tensors, *results.late]).link()
+        self.linking = False
+        fields.update(linked, layers=r.pieces.layers, generators=sorted(r.generators))
         return _Lowered(symbols, sources, {index: ["out", index] for index in range(len(results.tensors))}, [])
 
     def _check_updates(self) -> None:
@@ -161,6 +164,8 @@ class Attempt:
             return recipe
         if recipe[0] == "tensor":
             return self._finish(tensors[recipe[1]], tensors)
+        if recipe[0] == "late":
+            return ["out", len(tensors) + recipe[1]]
         if recipe[0] == "expr":
             return ["expr", recipe[1].name if type(recipe[1]) is Scalar else self.r.shapes.to_python(recipe[1])]
         return [self._finish(part, tensors) for part in recipe]

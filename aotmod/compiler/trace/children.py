@@ -24,11 +24,13 @@ from ...runtime.call.guard_source import STEP_HELPERS, GuardWriter
 from ...runtime.run import graphs
 from ...runtime.run.layout import view_of
 from ...runtime.source import SIZE_NAMES, evaluate, function_source, run_source
+from ..python import output
 from ..python.following import Follower, InnerReads, Unfit
 from ..python.machine import DEFINITIONS, Native
 from ..python.reads import Reads
+from ..python.texts import Text
 from ..torch_api import symbolic
-from . import inputs
+from . import inputs, operators
 from .choices import Layer, Traced
 from .pieces import Called, Linked
 from .recording import Recording
@@ -208,6 +210,7 @@ class _Application:
                 outputs = list(Called.apply(outputs, computation.differentiable, *given))
         torch.autograd.graph.increment_version([given[index] for index in computation.mutated])
         r.pieces.computations[plan.build] = computation
+        r.draws += computation.random
         r.pieces.layers.setdefault(plan.build, []).append(r.m.reads.label(r.m.outside.read_of(self.call.owner) or 0))
         r.pieces.add(Linked(plan.build, [*(self.scope[name] for name in plan.build_symbols), *given], outputs))
         return outputs
@@ -221,6 +224,7 @@ class _Replay:
         namespace = {**STEP_HELPERS, **effect_source.HELPERS, **SIZE_NAMES, "__name__": DEFINITIONS}
         namespace |= {name: Native(namespace[name]) for name in ("make", "builtin_base")}
         namespace |= {"fill": Native(self._fill), "view_of": Native(self._view)}
+        namespace |= {"say": Native(functools.partial(output.say, r.m)), "text": Native(self._text)}
         writer = GuardWriter(plan, namespace)
         lines = list(effect_source.effect_lines(writer))
         self._reads = list(writer.names)
@@ -236,6 +240,13 @@ class _Replay:
 
     def _fill(self, container: Any, items: tuple[Any, ...]) -> None:
         effect_source.fill(self.r.m.overlay.changing(container), items)
+
+    def _text(self, maker: str, *args: Any) -> Text:
+        host = self.r.m.host
+        self.r.m.overlay.has_texts = True
+        if maker == "shown" and host.is_proxy(args[1]):  # the child's input, which may be none of the parent's
+            args = args[0], operators.label_of(self.r, args[1])
+        return Text(host, maker, *args)
 
     def _view(self, base: torch.Tensor, size: Any, stride: Any, offset: Any) -> torch.Tensor:
         if base.requires_grad and not torch.is_grad_enabled():  # a link runs in the grad mode of the whole call

@@ -23,7 +23,6 @@ class Traced:
 
     plan: Plan
     computations: dict[str, Computation] = field(default_factory=dict)  # by key
-    inputs: list[torch.Tensor] = field(default_factory=list)
     outputs: list[TensorSpec] = field(default_factory=list)  # of a child's computation
     error: Exception | None = None  # what ended the trace, if that may be the user's own mistake
 
@@ -43,6 +42,9 @@ class Choices:
     flat: bool  # make one graph, with every child in its place
     symbolic_ints: bool = True
     symbolic_sizes: bool = True
+    exact_counts: bool = False  # a count of 0 or 1 is a case of its own
+    data_links: bool = False  # `.data` is taken by a link, since something is updated through it
+    remembered: set[int] = field(default_factory=set)  # the ids of memoised functions that must really be called
     changing: bool = False  # some argument's size has changed
     slots: set[str] = field(default_factory=set)  # ints that seem to index a container
     static: set[str] = field(default_factory=set)  # ints that must stay out of the graph's inputs

@@ -14,6 +14,7 @@ from ..graph import portable
 from ..python.machine import Machine
 from ..python.overlay import DictShadow
 from .recording import Recording
+from .shapes import late_names
 
 
 def guarded_plan(r: Recording) -> Plan:
@@ -29,15 +30,14 @@ def guarded_plan(r: Recording) -> Plan:
         for read, entry in r.inputs.items()
         if type(read) is int
     ]
-    scalars, assumed = shapes.scalars.to_python(shapes.to_python)
     return Plan(
         state={name: value for name, value in r.state.items() if name != "threads"},
         reads=r.m.reads.list,
         tensors=tensors,
         distinct=[],
-        symbols={name: shapes.sources[symbol] for symbol, name in names.items()},
-        scalars=scalars,
-        conditions=shapes.symbols.conditions(names) + assumed,
+        symbols={name: shapes.sources[symbol] for symbol, name in names.items() if symbol in shapes.sources},
+        scalars=shapes.scalars.to_python(shapes.to_python)[0],
+        conditions=[condition for condition in shapes.conditions() if not late_names(condition)],
         seen=shapes.seen,
         varying=sorted(shapes.varying),
         unrolled=shapes.unrolled(),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
+import random
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,19 +20,23 @@ from ...plan.constants import MISSING
 from ...runtime import torch_api as runtime_api
 from ...runtime.call.describe import describe
 from ...runtime.run import loop
+from ..python import operators as python_operators
 from ..python import process, protocols, pure
 from ..python.host import Host
 from ..python.machine import Native
 from ..python.reads import Reads
 from ..python.run import make_machine
+from ..python.texts import Text
 from ..torch_api import callees, fakes, symbolic
-from . import checkpoints, functions, inputs, operators, scalars, scan, settings
+from . import checkpoints, functions, inputs, operators, scalars, scan, settings, values
 from .children import Children, TraceInside
 from .choices import Choices
 from .recording import Recording
 from .shapes import History
 
 _VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo, SDPBackend)
+_LOOKS_INTO_TEXT = "looks into a text that holds a tensor's values", "Only print, log, store or return it."
+_DRAWS = "random uniform randint randrange getrandbits gauss normalvariate betavariate rand randn normal beta".split()
 _MARKERS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
 
 
@@ -45,6 +51,7 @@ def start_recording(
 
 class _TensorHost(Host):
     libraries = ("torch", "numpy", "typing_extensions")
+    tuples = (torch.Size,)
     own_fields = callees.MODULE_FIELDS
     r: Recording
     children: Children
@@ -65,9 +72,14 @@ class _TensorHost(Host):
 
     def class_of(self, value: Any) -> type:
         kind = type(value)
+        if kind is Text:
+            return str
         if kind is fakes.FakeTensor or kind is scalars.Scalar:
             return torch.Tensor if kind is fakes.FakeTensor else type(value.value)
         return symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
+
+    def claims(self, method: Any) -> bool:
+        return bool(_generator_of(method))
 
     def take_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.r.choices.flat or not args or not issubclass(type(args[0]), torch.nn.Module):
@@ -102,12 +114,40 @@ class _TensorHost(Host):
         return type(obj) in callees.LAZY_NAMESPACES
 
     def is_symbol(self, value: Any) -> bool:
-        return type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool, scalars.Scalar)
+        return type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool, scalars.Scalar, Text)
 
     def hint(self, number: Any) -> Any:
-        return scalars.value_of(number)
+        return self.fix(number) if type(number) is Text else scalars.value_of(number)
+
+    def example(self, stand_in: Any) -> Any:
+        if not self.is_proxy(stand_in):
+            return scalars.value_of(stand_in)
+        return torch.zeros((), dtype=stand_in.dtype, device="cpu").expand(symbolic.hints(tuple(stand_in.shape)))
+
+    def snapshot(self, proxy: Any) -> tuple[Any, Any]:
+        r = self.r
+        if r.tapes[1:]:
+            r.refuse("makes a text of a tensor inside a custom Function or the step of a scan")
+        copy = operators.operate(r, torch.clone, operators.operate(r, torch.detach, proxy))
+        return copy, operators.label_of(r, proxy)
+
+    def recompute(self, read: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Unless it has an effect, or makes a tensor: then it matters that it runs only once."""
+        r, m = self.r, self.r.m
+        if id(m.reads.values[read]) in r.choices.remembered:
+            return MISSING
+        marks = lambda: (m.overlay.writes, len(r.tapes[-1].entries), len(r.pieces.list))
+        before, r.recomputing = marks(), [*r.recomputing, id(m.reads.values[read])]
+        result = m.call(m.outside.step(read, "getattr", "__wrapped__"), *args, **kwargs)
+        if marks() != before:
+            r.choices.remembered.update(r.recomputing)
+            r.restart()
+        r.recomputing.pop()
+        return result
 
     def fix(self, number: Any) -> Any:
+        if type(number) is Text:
+            return number.made(lambda leaf: self.r.refuse(*_LOOKS_INTO_TEXT) if self.is_proxy(leaf) else self.fix(leaf))
         if self.is_symbol(number):
             return self.r.shapes.fix(number)
         if not issubclass(type(number), tuple):
@@ -156,6 +196,8 @@ def _find(callee: Any) -> Callable[..., Any] | None:
     if callees.is_operator(callee):
         is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
         return _bound(functions.call_operator if is_registered else operators.operate, callee)
+    if generator := _generator_of(callee):
+        return lambda r, /, *args, **kwargs: values.draw(r, generator, callee.__name__, args, kwargs)
     if id(callee) in callees.SETTERS:
         return _bound(settings.change, callee)
     if any(callee is getter for getter in callees.IN_STATE) or callees.is_getter(callee):
@@ -167,6 +209,23 @@ def _find(callee: Any) -> Callable[..., Any] | None:
     if any(callee is cls or owner is cls for cls in _VALUE_CLASSES) and callee.__name__ != "__getattribute__":
         return lambda r, /, *args, **kwargs: pure.call(callee, r.m, *args, **kwargs)
     return _bound(_inline, callee) if callees.only_wraps(callee) else None
+
+
+def _generator_of(callee: Any) -> str:
+    """Whether it is a function of ``random`` or of ``numpy.random`` that draws one number, and of which."""
+    name = (
+        getattr(callee, "__name__", None) if type(callee).__name__.endswith(("function_or_method", "method")) else None
+    )
+    if name in _DRAWS and callee is getattr(random, name, None):
+        return "random"
+    return "numpy" if name in _DRAWS and callee is getattr(sys.modules.get("numpy.random"), name, None) else ""
+
+
+def _round(r: Recording, number: Any, ndigits: Any = None) -> Any:
+    digits = () if ndigits is None else (ndigits,)
+    if type(number) is not scalars.Scalar:
+        return python_operators.models.find(round)(r.m, number, *digits)  # type: ignore[misc]
+    return r.shapes.scalars.compute(round, "round({}, {})" if digits else "round({})", number, *digits)
 
 
 def _inline(r: Recording, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -228,6 +287,7 @@ _MODELS: dict[int, Callable[..., Any]] = {
     **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
     id(torch.nn.Module.__call__): _call_module,
     id(torch.Size): _make_size,
+    id(round): _round,
     id(torch.device.__enter__): lambda r, device: r.devices.append(device) or device,
     id(torch.device.__exit__): lambda r, *_: r.devices.pop() and None,
     id(torch.autograd.Variable): _variable,

@@ -13,75 +13,83 @@ from typing import Any
 import torch
 
 from ...plan.constants import is_constant
-from ...plan.model import Link
 from ...runtime.torch_api import storage_id, version
 from ..graph.capture import Captured
 from ..torch_api import symbolic
 from . import capturing, functions
 from .aliases import Aliases
 from .inputs import Input
+from .late import INPUT, NUMBER, RESULT, Draft, Schedule, Slot
 from .pieces import Linked, Stretch
 from .recording import Recording
+from .scalars import Scalar
 from .tape import Setter, Tape, Tensors
-
-_Slot = tuple[int, Any]  # a number by its expression, an input by its source, or a result by its position
-_NUMBER, _INPUT, _RESULT = range(3)
 
 
 class Linker:
-    """``results`` are the tensors that the whole call returns or stores."""
+    """``results`` are the tensors, and the late numbers, that the whole call returns or stores."""
 
-    def __init__(self, r: Recording, results: Tensors) -> None:
+    def __init__(self, r: Recording, results: list[Any]) -> None:
         self.r, self._results = r, results
-        self._slots: dict[int, _Slot] = {id(entry.fake): (_INPUT, source) for source, entry in r.inputs.items()}
-        self._owners = {storage_id(e.fake): (["slot", (_INPUT, source)], e.fake) for source, e in r.inputs.items()}
-        self._links: list[tuple[str, list[_Slot]]] = []
+        self._slots: dict[int, Slot] = {id(entry.fake): (INPUT, source) for source, entry in r.inputs.items()}
+        self._owners = {storage_id(e.fake): (["slot", (INPUT, source)], e.fake) for source, e in r.inputs.items()}
+        self._links: list[Draft] = []
         self._count = self._nodes = 0
         self._tracked: set[int] = set()  # the storages that autograd has seen updated
         self._captured: dict[Any, tuple[Captured, str]] = {}
 
-    def link(self) -> tuple[list[Any], list[Any], list[Link]]:
-        """The expressions of the build symbols, the sources of the inputs, and the links."""
+    def link(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """The expressions of the build symbols, the sources of the inputs, and the plan's fields for its links."""
         wanted = {id(tensor) for tensor in (*self.r.pieces.used(), *self._results)}
         for piece in self.r.pieces.list:
             if isinstance(piece, Linked):
-                slots = self._add(piece.operation, list(map(self._slot, piece.operands)), len(piece.results))
-                self._define(piece.results, slots)
+                self._linked(piece)
             else:
                 made = {id(t): t for entry in piece.entries for t in entry.results if id(t) in wanted}
                 self._stretch(piece, [tensor for key, tensor in made.items() if key not in self._slots])
         self._add("return", list(map(self._slot, self._results)), 0)
-        used = dict.fromkeys(slot for _, slots in self._links for slot in slots)
-        numbers, inputs = ([slot for slot in used if slot[0] == kind] for kind in (_NUMBER, _INPUT))
-        order = [*numbers, *inputs, *((_RESULT, index) for index in range(self._count))]
-        places = {slot: place for place, slot in enumerate(order)}
-        links = [Link(operation, [places[slot] for slot in slots]) for operation, slots in self._links]
-        return [slot[1] for slot in numbers], [slot[1] for slot in inputs], links
+        return Schedule(self.r.shapes, self._links).fields(self.r.pieces.computations)
 
-    def _add(self, operation: str, slots: list[_Slot], count: int) -> list[_Slot]:
-        self._links.append((operation, slots))
+    def _linked(self, piece: Linked) -> None:
+        slots = list(map(self._slot, piece.operands))
+        if piece.results and not torch.is_tensor(piece.results[0]):
+            numbers: list[Slot] = [(NUMBER, getattr(n, "name", None) or symbolic.symbol_of(n)) for n in piece.results]
+            self._links.append(Draft(piece.operation, slots, numbers, piece.source, piece.place))
+            return
+        self._define(piece.results, self._add(piece.operation, slots, len(piece.results), piece.source, piece.place))
+        if computation := self.r.pieces.computations.get(piece.operation):
+            self._note_updates([piece.operands[len(computation.graph.hints) + index] for index in computation.mutated])
+
+    def _add(self, operation: str, slots: list[Slot], count: int, *python: Any) -> list[Slot]:
         self._count += count
-        return [(_RESULT, index) for index in range(self._count - count, self._count)]
+        results: list[Slot] = [(RESULT, index) for index in range(self._count - count, self._count)]
+        self._links.append(Draft(operation, slots, results, *python))
+        return results
 
-    def _define(self, tensors: Tensors, slots: list[_Slot]) -> None:
+    def _note_updates(self, tensors: Tensors, tracked: bool = False) -> None:
+        """By the last link."""
+        owners = (self._owners[storage_id(tensor)][0][1] for tensor in tensors)
+        self._links[-1] = self._links[-1]._replace(updates=tuple((s, tracked) for s in owners if s[0] == INPUT))
+
+    def _define(self, tensors: Tensors, slots: list[Slot]) -> None:
         for tensor, slot in zip(tensors, slots):
             self._slots[id(tensor)] = slot
             self._owners.setdefault(storage_id(tensor), (["slot", slot], tensor))
 
-    def _slot(self, value: Any) -> _Slot:
+    def _slot(self, value: Any) -> Slot:
         if not isinstance(value, torch.Tensor):
-            return _NUMBER, symbolic.expression(value)
+            return NUMBER, value.name if type(value) is Scalar else symbolic.expression(value)
         if (birth := self.r.pieces.births.get(id(value))) and (
             _expressions(*birth.size, *birth.stride) != _expressions(*value.shape, *value.stride())
             or birth.requires_grad > value.requires_grad
         ):
-            self.r.refuse("changes the shape of a tensor in place, between two layers")
+            self.r.refuse("changes the shape of a tensor in place, across a repeated layer or a read of a value")
         return self._slots[id(value)]
 
     def _input(self, fake: torch.Tensor) -> Input:
         """As the stretch that is being linked found it."""
         kind, source = self._slot(fake)
-        at_first = self.r.inputs[source] if kind == _INPUT else self.r.pieces.births[id(fake)]
+        at_first = self.r.inputs[source] if kind == INPUT else self.r.pieces.births[id(fake)]
         requires_grad = at_first.requires_grad or (storage_id(fake) in self._tracked and fake.requires_grad)
         return Input(fake, list(fake.shape), list(fake.stride()), requires_grad, False, fake)
 
@@ -90,7 +98,9 @@ class Linker:
         inputs = list(map(self._input, flow.free.values()))
         storages = [storage_id(entry.fake) for entry in inputs]
         if any(count > 1 and storage in stretch.updated for storage, count in collections.Counter(storages).items()):
-            r.refuse("updates in place a tensor that it also has a view of, between two layers")
+            r.refuse(
+                "updates in place a tensor that it also has a view of, across a repeated layer or a read of a value"
+            )
         copied = [index for index, storage in enumerate(storages) if stretch.updated.get(storage)]
         self._tracked.update(storages[index] for index in copied)
         with r.symbols.faking():
@@ -98,14 +108,16 @@ class Linker:
             taken = aliases.take(exported)
         captured, key = self._capture(stretch, flow, inputs, copied, exported, aliases, taken)
         slots = [self._slots[id(entry.fake)] for entry in inputs]
-        outputs: list[_Slot] = []
+        outputs: list[Slot] = []
         if captured.computation.graph.nodes:
             r.pieces.computations.setdefault(key, captured.computation)
             r.pieces.layers.setdefault(key, [])
             given = [self._add("clone", [slots[i]], 1)[0] if i in copied else slots[i] for i in captured.inputs]
             outputs = self._add(key, [*map(self._slot, captured.symbols), *given], len(taken) + len(copied))
+            self._note_updates([inputs[captured.inputs[index]].fake for index in captured.computation.mutated])
         for index, output in zip(copied, outputs[len(taken) :]):
             self._add("copy", [slots[index], output], 1)
+            self._note_updates([inputs[index].fake], tracked=True)
         for (_, how), tensor, output in zip(aliases.outputs, taken, outputs):
             if how != "copy":
                 self._owners[storage_id(tensor)] = ["slot", output], tensor
@@ -138,22 +150,22 @@ class Linker:
             starts = (entry.fake.grad_fn for index, entry in enumerate(inputs) if index not in copied)
             user_backwards = functions.count_user_backwards(functions.autograd_nodes(ends, *starts))
             capturing.complete_backward(r, captured, inputs, user_backwards, may_change)
-            self._nodes += capturing.forward_size(captured)
+            self._captured[signature] = captured, (key := captured.computation.key())
+            self._nodes += 0 if key in r.pieces.computations else capturing.forward_size(captured)
             r.limit(self._nodes)
-            self._captured[signature] = captured, captured.computation.key()
         return self._captured[signature]
 
     def _may_change(self, fake: torch.Tensor) -> bool:
         kind, source = self._slots[id(fake)]
-        return bool(version(fake)) or (kind == _INPUT and self.r.is_argument(source))
+        return bool(version(fake)) or (kind == INPUT and self.r.is_argument(source))
 
-    def _make(self, recipe: list[Any], outputs: list[_Slot]) -> _Slot:
+    def _make(self, recipe: list[Any], outputs: list[Slot]) -> Slot:
         tag, *parts = recipe
         if tag in ("slot", "out"):
             return parts[0] if tag == "slot" else outputs[parts[0]]
         base = self._make(parts[0], outputs)
         numbers = [parts[3], *parts[1][1:], *parts[2][1:]] if tag == "view" else []
-        return self._add(tag, [base, *((_NUMBER, number) for _, number in numbers)], 1)[0]
+        return self._add(tag, [base, *((NUMBER, number) for _, number in numbers)], 1)[0]
 
 
 def _expressions(*numbers: Any) -> list[Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import re
 import types
 from typing import Any
@@ -12,16 +14,17 @@ import torch
 from ...plan import paths
 from ...plan.constants import MISSING, is_constant
 from ...runtime import torch_api as runtime_api
+from ...runtime.call import output
 from ..python import pure
 from ..python.course import MOVE_OUT, PASS_TENSORS
+from ..python.following import InnerReads
 from ..python.outside import is_value
 from ..torch_api import fakes, symbolic
-from . import rewrites, settings
+from . import between, operands, rewrites, settings, values
 from .recording import Recording
 from .scalars import Scalar
 from .tape import tensors_in
 
-NO_BRANCHES = "A graph holds one branch only. Use torch.where."
 REGISTER = """Register it as an operator with a fake kernel, which gives the shapes of its results:
     @torch.library.custom_op("mylib::name", mutates_args=())
     def name(x: torch.Tensor) -> torch.Tensor: ...
@@ -33,7 +36,7 @@ _REFUSED = {
         "data_ptr untyped_storage storage storage_offset numpy __array__ __dlpack__ set_ share_memory_".split(),
         ("reads a tensor's memory, as an extension function does", REGISTER),
     ),
-    **dict.fromkeys("__repr__ __format__ __reduce_ex__ __deepcopy__".split(), ("reads a tensor's values", MOVE_OUT)),
+    **dict.fromkeys(("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"), ("reads a tensor's values", MOVE_OUT)),
     **dict.fromkeys(
         "backward grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook".split(),
         ("works with the autograd graph itself", MOVE_OUT),
@@ -51,7 +54,14 @@ _FACTS = re.compile(
     |item|tolist|equal|allclose|is_nonzero|__(len|bool|int|float|index|complex|contains)__""",
     re.VERBOSE,
 )
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|[lg][te])_{0,2}")
+_COPIED_BACK = {
+    "fill_": torch.full_like,
+    **{
+        f"{name}_": getattr(torch.Tensor, name) for name in "masked_fill add sub addcmul addcdiv lerp clamp pow".split()
+    },
+}
+_QUESTIONS = ("equal", "allclose", "__contains__")
+_UPDATES = re.compile(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__")
 _LAYOUT_FACTS = ("stride", "is_contiguous", "dim_order")
 _LOOPS = ("unbind", "lstm", "gru", "rnn_tanh", "rnn_relu")
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -69,28 +79,52 @@ def operate(r: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return args[0].shape[0]  # `len` itself would fix a symbolic size
     if name == "__hash__":
         return r.m.call(id, *args)
-    if _ARITHMETIC.fullmatch(name) and len(args) == 2 and not kwargs:
-        args = _as_operand(r, *args), _as_operand(r, *reversed(args))
-    if name == _ATTENTION[0] and args and type(kwargs.get("scale")) is Scalar and args[0].dtype.itemsize >= 4:
-        args, kwargs = (operate(r, torch.mul, args[0], kwargs["scale"]), *args[1:]), kwargs | {"scale": 1.0}
+    if r.symbols.counts:
+        args, kwargs = tuple(_as_scalar(r, arg) for arg in args), {k: _as_scalar(r, v) for k, v in kwargs.items()}
+    if (result := operands.call(r, functools.partial(operate, r), function, args, kwargs)) is not MISSING:
+        return result
     try:
+        if any(map(_is_restless, (*args, *kwargs.values()))):
+            return _with_floats(r, function, name, args, kwargs)
         plain = operand(r, args), operand(r, kwargs)
     except _Foreign as foreign:
         return _defer(r, function, name, foreign.args[0], args, kwargs)
     return _operate(r, function, name, *plain)
 
 
-def _as_operand(r: Recording, number: Any, other: Any) -> Any:
-    """A scalar as a 0-d tensor, where that promotes and computes as the number would."""
-    if type(number) is not Scalar or number.is_fixed or type(other) is not fakes.FakeTensor:
-        return number
-    wide = torch.float64 if other.is_floating_point() else torch.int64
-    is_exact = (other.is_floating_point() or type(number.value) is int) and not other.is_complex()
-    if not is_exact or not (other.dim() or other.dtype in (torch.float32, wide)):
-        return number
-    if type(number.value) is int and not -(2**53) < number < 2**53:
-        return number
-    return r.tensor_for(number, wide if other.dim() else other.dtype)
+def _as_scalar(r: Recording, value: Any) -> Any:
+    """Most operators would fix a symbolic float."""
+    return r.shapes.scalars.of(value) if type(value) is torch.SymFloat and r.symbols.is_late(value) else value
+
+
+def _is_restless(value: Any) -> bool:
+    return operands.is_open(value) and value.is_restless and type(value.value) is float
+
+
+def _with_floats(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Outside the graph if it can be, and otherwise for these values alone."""
+    if isinstance(r.m.reads, InnerReads):
+        r.refuse("passes a changing float to an operator")  # so that it runs in place
+    if name in _COPIED_BACK and function is getattr(torch.Tensor, name) and args[0].is_floating_point():
+        return operate(r, torch.Tensor.copy_, args[0], operate(r, _COPIED_BACK[name], *args, **kwargs))
+    args = tuple(arg if _is_restless(arg) else operand(r, arg) for arg in args)
+    kwargs = {key: arg if _is_restless(arg) else operand(r, arg) for key, arg in kwargs.items()}
+    if r.can_link() and not _may_update(function, name, args, kwargs):
+        present = [arg.value if type(arg) is Scalar else arg for arg in (*args, *kwargs.values())]
+        draws = r.draws
+        with contextlib.suppress(*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
+            result = _run(r, function, tuple(present[: len(args)]), dict(zip(kwargs, present[len(args) :])))
+            if (result := between.with_floats(r, function, args, kwargs, result, r.draws > draws)) is not MISSING:
+                return result
+    return _operate(r, function, name, operand(r, args), operand(r, kwargs))
+
+
+def _may_update(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if type(function) is types.FunctionType:
+        kwargs = dict(zip(inspect.signature(function).parameters, args)) | kwargs
+    is_told = any(kwargs.get(key) not in (None, False) for key in ("inplace", "max_norm"))
+    is_given = any(kwargs.get(key) is not None for key in ("out", "running_mean"))
+    return is_told or is_given or bool(_UPDATES.fullmatch(name)) or (name.endswith("_norm") and "layer" not in name)
 
 
 def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> Any:
@@ -103,8 +137,17 @@ def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> Any:
         r.demote()
     if name == "data":
         r.through_data.setdefault(runtime_api.storage_id(tensor), r.m.course.place())
+        if r.choices.data_links and r.can_link():
+            return r.link("data", [tensor], torch.detach)
         return _operate(r, torch.Tensor.detach, "detach", (tensor,), {})
     return _operate(r, getattr, name, (tensor, name), {})
+
+
+def label_of(r: Recording, tensor: torch.Tensor) -> Any:
+    """What it prints with. An input's own ``grad_fn`` is known only to each call."""
+    r.asked_requires_grad = True
+    r.demote()
+    return tensor if r.m.outside.read_of(tensor) is not None else output.label_of(tensor)
 
 
 def operand(r: Recording, value: Any) -> Any:
@@ -112,8 +155,10 @@ def operand(r: Recording, value: Any) -> Any:
     kind = type(value)
     if kind is fakes.FakeTensor or kind in symbolic.SYMBOLIC or is_constant(value) or is_value(value):
         return value
-    if kind is Scalar:
-        return value.fix()
+    if kind is Scalar and value.is_restless and not value.is_fixed and type(value.value) is int and r.can_link():
+        return values.count_of(r, value)
+    if r.m.host.is_symbol(value):
+        return r.m.host.fix(value)
     if kind is slice:
         return slice(*operand(r, (value.start, value.stop, value.step)))
     if kind is dict:
@@ -155,11 +200,23 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         settings.guard_attention(r, next(tensors_in((args, kwargs))))
     if name == _ATTENTION[0] and len(args) > 2 and all(torch.is_tensor(arg) and arg.dim() > 1 for arg in args[1:3]):
         bool(args[1].shape[-2] == args[2].shape[-2])  # a guard, which the fake kernel omits
+    if name in values.CONVERSIONS and _is_unknown(name, args[0]):
+        return values.convert(r, name, args[0])
+    if name in ("squeeze", "squeeze_"):  # the one operator whose meaning changes with a count of 1
+        for size in filter(r.symbols.is_late, _squeezed(*args, **kwargs)):
+            bool(size == 1)
+    if name in ("__setitem__", "index_put", "index_put_") and args[2:] and torch.is_grad_enabled():
+        args = args[0], _without_masks(r, *args[:3]), *args[2:]
+    updates_data = r.choices.data_links and _UPDATES.fullmatch(name) and _check_data_update(r, args[0])
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
     function = rewrites.traceable(function, name)
     entry = functools.partial(_on_device, r.devices[-1], function) if r.devices else function
-    result = _run(r, entry, name, args, kwargs)
+    try:
+        r.last_read = None
+        result = _run(r, entry, args, kwargs)
+    except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
+        return _by_values(r, function, name, args, kwargs)
     if function is rewrites.index_by_scalar and result is not None:
         r.false_views += [(each, runtime_api.version(each), r.m.course.place()) for each in (args[0], result)]
     r.shapes.place_guards(in_loop=name in _LOOPS)
@@ -168,6 +225,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         frozen = name == "detach" or not torch.is_grad_enabled()
         tags = () if r.in_backward else ("frozen",) * frozen + ("recompute",) * bool(r.checkpoints)
         r.record(entry, args, kwargs, result, *tags)
+        if updates_data:
+            r.cut()
         return result
     is_helper = type(function) is types.FunctionType and function.__module__.endswith("functional")
     if not (_FACTS.fullmatch(name) or is_helper or result is NotImplemented):
@@ -188,14 +247,78 @@ def _expect(wanted: Any, function: Any, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("a custom backward depends on the layout of its gradient")
 
 
-def _run(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _is_unknown(name: str, tensor: torch.Tensor) -> bool:
+    """Whether only its real value can answer. Otherwise the fake does, if only by raising."""
+    is_number = name != "__index__" or not (tensor.is_floating_point() or tensor.is_complex())
+    return name == "tolist" or (not fakes.is_constant(tensor) and is_number and bool(tensor.numel() == 1))
+
+
+def _squeezed(input: torch.Tensor, *dims: Any, dim: Any = None) -> list[Any]:
+    named = [each for given in (*dims, dim) for each in (given if isinstance(given, (tuple, list)) else [given])]
+    return [input.shape[each] for each in named if each is not None and input.dim()] or list(input.shape)
+
+
+def _without_masks(r: Recording, tensor: torch.Tensor, index: Any, value: Any) -> Any:
+    """The gradient of what is written under a mask has as many rows as the mask has true elements."""
+    parts = list(index) if type(index) in (tuple, list) else [index]
+    if not (torch.is_tensor(value) and value.requires_grad and any(map(_is_mask, parts))):
+        return index
+    widths = [part.dim() if _is_mask(part) else int(part is not None and part is not ...) for part in parts]
+    dim, found = 0, []
+    for part, width in zip(parts, widths):
+        if _is_mask(part) and tuple(part.shape) != tuple(tensor.shape[dim : dim + width]):
+            r.m.course.end(IndexError("the shape of a mask does not match the tensor's"))
+        found += operate(r, torch.where, part) if _is_mask(part) else [part]
+        dim += tensor.dim() - sum(widths) if part is ... else width
+    return tuple(found)
+
+
+def _is_mask(index: Any) -> bool:
+    return torch.is_tensor(index) and index.dtype is torch.bool and index.dim() > 0
+
+
+def _check_data_update(r: Recording, tensor: Any) -> bool:
+    """An update through ``.data`` is a part of its own, which shares no version with the tensor."""
+    if not torch.is_tensor(tensor) or (storage := runtime_api.storage_id(tensor)) not in r.through_data:
+        return False
+    if not r.can_link() or storage in r.saved:
+        r.refuse("updates through .data a tensor that backward will read", "Update it before its use, or use a clone.")
+    r.updated_data.add(storage)
+    r.cut()
+    return True
+
+
+def _by_values(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For an operator that a fake cannot answer."""
+    read = r.last_read
+    if name in _QUESTIONS and between.name_of(function):
+        return values.answer(r, between.name_of(function), args, kwargs)
+    updates, given = _may_update(function, name, args, kwargs), list(tensors_in((args, kwargs)))
+    if name in ("split", "split_with_sizes", "tensor_split") and given[1:]:
+        read = given[1]
+    if any(read is tensor for tensor in given) and (updates or not read.is_floating_point()):
+        number = values.convert(r, "tolist" if read.dim() and "split" in name else "item", read)
+        return operate(r, function, *_replaced(args, read, number), **_replaced(kwargs, read, number))
+    if updates or (result := between.sized_by_values(r, function, args, kwargs)) is MISSING:
+        r.refuse(f"calls {name or function}, whose result only its real inputs can tell", MOVE_OUT)
+    return result
+
+
+def _replaced(value: Any, old: Any, new: Any) -> Any:
+    if type(value) is dict:
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*_replaced((value.start, value.stop, value.step), old, new))
+    if type(value) in (tuple, list):
+        return type(value)(_replaced(item, old, new) for item in value)
+    return new if value is old else value
+
+
+def _run(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return r.run(function, args, kwargs)
-    except fakes.READS_VALUE:
-        r.refuse("branches on a tensor's value" if name == "__bool__" else "reads a tensor's value", NO_BRANCHES)
-    except fakes.SIZED_BY_VALUE:
-        repair = "Use a mask with torch.where."
-        r.refuse("makes a tensor whose size depends on values", repair)
+    except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
+        raise
     except Exception as error:
         rules = runtime_api.operator_rules(function) if isinstance(function, runtime_api.OPERATOR_TYPES) else None
         if isinstance(error, fakes.NO_KERNEL) or (rules and not rules[0].startswith("aten::") and not rules[1][0]):

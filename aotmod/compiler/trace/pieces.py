@@ -1,4 +1,4 @@
-"""A call in pieces: the calls of children that have been traced apart, and the stretches of tape between them."""
+"""A call in pieces: the calls of children that were traced apart, the reads of values, and the stretches between."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ import torch
 
 from ...plan.model import Computation
 from ...runtime.torch_api import storage_id, version
+from ..python.course import Place
 from ..torch_api import fakes
 from .tape import Entry, Tape, Tensors, tensors_in
 
 
 class Linked(NamedTuple):
-    """A link that is still in terms of fakes. ``operands`` are those and numbers."""
+    """A link that is still in terms of fakes. ``operands`` and ``results`` are those and numbers."""
 
     operation: str
     operands: list[Any]
-    results: Tensors
+    results: list[Any]
+    source: str = ""
+    place: Place | None = None
 
 
 @dataclass
@@ -69,8 +72,12 @@ class Pieces:
             self.list.append(stretch)
 
     def add(self, link: Linked) -> None:
-        self._note(list(tensors_in(link.operands)), link.results)
+        self._note(list(tensors_in(link.operands)), list(tensors_in(link.results)))
         self.list.append(link)
+
+    def is_current(self, tensor: torch.Tensor) -> bool:
+        """Whether no entry since the last cut has updated it."""
+        return version(tensor) == self._versions.get(storage_id(tensor), 0)
 
     def _note(self, used: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> None:
         self._versions.update((storage_id(tensor), version(tensor)) for tensor in (*used, *made))

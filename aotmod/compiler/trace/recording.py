@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 
 from ...plan.errors import SCAN_REPAIR
+from ...runtime.run.links import scalar
+from ...runtime.run.randomness import States
+from ..graph.capture import draws_numbers
 from ..python.course import Place
+from ..python.following import InnerReads
 from ..python.machine import Machine
 from ..torch_api import fakes
 from .choices import Choices, Restart
 from .inputs import Input
 from .pieces import Linked, Pieces
-from .scalars import Scalar, literal
+from .scalars import Scalar, literal, value_of
 from .shapes import History, Shapes
 from .tape import Entry, Replay, Setter, Tape, tensors_in
 
@@ -23,6 +28,17 @@ MAX_NODES = 2000  # in one graph
 MAX_PIECES = 20_000
 
 Region = dict[str, list[str | None]]
+
+
+@dataclass
+class Reality:
+    """How far reality.py has got. ``bound`` and ``shared`` are inputs: all that it has, and those it has not copied."""
+
+    replay: Replay
+    random: States
+    done: int = 0
+    bound: set[Any] = field(default_factory=set)
+    shared: set[Any] = field(default_factory=set)
 
 
 class Recording:
@@ -38,6 +54,7 @@ class Recording:
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # of new tensors, by id
         self.asked_requires_grad = False
         self.through_data: dict[int, Place] = {}  # storages reached by .data, whose updates autograd does not count
+        self.updated_data: set[int] = set()  # those of them that a part of its own updates
         self.false_views: list[tuple[torch.Tensor, int, Place]] = []  # traced as copies: their versions must stay
         self.checkpoints = 0  # how many are running
         self.checkpoint_place: Place | None = None
@@ -48,12 +65,19 @@ class Recording:
         self.regions: list[Region] = []  # see functions.py
         self.bodies: list[dict[str, Any]] = []  # the graphs of each scan
         self.replay_places: list[Place] = []
+        self.reality: Reality | None = None
+        self.recomputing: list[int] = []  # the ids of the memoised functions that are being traced
+        self.reads = 0  # of values
+        self.draws = 0  # how many of torch's random operators have run
+        self.generators: States = {}  # that links draw from, as they are after those draws
+        self.last_read: Any = None  # the tensor whose value an operator last asked for
         self._nodes = 0
-        self._counting = fakes.Counting(self._count)
+        self._counting = fakes.Counting(self._count, self._note)
 
     def release(self) -> None:
         """Let go of the user's objects now. The recording itself is in cycles, and in torch's caches."""
         self.inputs.clear()
+        self.reality = None
         self.m.release()
 
     def restart(self) -> NoReturn:
@@ -74,6 +98,10 @@ class Recording:
                 return function(*args, **kwargs)
         finally:
             torch.set_autocast_cache_enabled(caching)
+
+    def can_link(self) -> bool:
+        """Whether a link may come next. A child that is traced apart is one computation."""
+        return not (self.tapes[1:] or self.devices or self.in_backward or isinstance(self.m.reads, InnerReads))
 
     def record(
         self,
@@ -112,7 +140,7 @@ class Recording:
         """The graph's input that holds a number."""
         source = f"scalar({number.name if type(number) is Scalar else literal(number)}, {dtype})"
         if source not in self.inputs:
-            entry = self.inputs[source] = Input(torch.zeros((), dtype=dtype, device="cpu"), [], [], False, False)
+            entry = self.inputs[source] = Input(scalar(value_of(number), dtype), [], [], False, False)
             entry.fake = entry.new_fake(self.shapes)
         return self.inputs[source].fake
 
@@ -131,10 +159,15 @@ class Recording:
         finally:
             self.tapes.pop()
 
-    def replay(self, recorded: Sequence[Any], tensors: Sequence[Any]) -> Replay:
-        replay = Replay(self.symbols, self.replay_places)
+    def replay(self, recorded: Sequence[Any], tensors: Sequence[Any], real: bool = False) -> Replay:
+        replay = Replay(value_of if real else self.symbols.recompute, self.replay_places)
         replay.bind(recorded, tensors)
         return replay
+
+    def _note(self, op: Any, args: Sequence[Any]) -> None:
+        self.draws += draws_numbers(op, args)
+        if op in fakes.READERS:
+            self.last_read = args[0]
 
     def _count(self, nodes: int) -> None:
         self._nodes += 0 if self.in_backward else nodes

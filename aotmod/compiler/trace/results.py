@@ -13,6 +13,7 @@ from ...plan.constants import encode, is_constant
 from ...plan.paths import builtin_base, contents, lookup, raw_state, slot, slot_names
 from ...runtime.call.describe import qualified_name
 from ..python.overlay import MUTABLE
+from ..python.texts import Text
 from ..torch_api import symbolic
 from .recording import Recording
 from .scalars import Scalar
@@ -21,25 +22,32 @@ Recipe = list[Any]
 
 
 class Results:
-    """``["tensor", n]`` stands for ``tensors[n]``, and ``["expr", e]`` holds a sympy expression or a scalar."""
+    """``["tensor", n]`` and ``["late", n]`` stand for ``tensors[n]`` and ``late[n]``, and ``["expr", e]`` for a number."""
 
     def __init__(self, r: Recording, result: Any) -> None:
         self.r = r
         self.tensors: list[torch.Tensor] = []
+        self.late: list[Any] = []
         self.made: list[Recipe] = []
         self.effects: list[Recipe] = []
         self._recipes: dict[int, tuple[Recipe, Any]] = {}
         effects = r.m.overlay.effects()
         writes = [[action, ["read", read], *map(self._recipe, values)] for action, read, *values in effects]
+        said = [["say", *map(self._recipe, parts)] for parts in r.m.overlay.said]
         self.result = self._recipe(result)
-        self.effects += writes  # after the effects that fill the new objects
+        self.effects += said + writes  # after the effects that fill the new objects
 
     def _recipe(self, value: Any) -> Recipe:
         kind = type(value)
         if is_constant(value):
             return ["const", encode(value)]
+        if (kind in symbolic.SYMBOLIC or kind is Scalar) and self.r.shapes.scalars.is_late(value):
+            self.late.append(value)
+            return ["late", len(self.late) - 1]
         if kind in symbolic.SYMBOLIC or kind is Scalar:
             return ["expr", symbolic.expression(value)]
+        if kind is Text:
+            return ["text", *map(self._recipe, (value.maker, *value.args))]
         if id(value) in self._recipes:
             return self._recipes[id(value)][0]
         if issubclass(kind, torch.Tensor):

@@ -1,6 +1,6 @@
-"""Floats that change, and numbers that differ from layer to layer. Each call computes them again, in Python.
+"""Floats that change or come from tensors, and numbers that differ by layer. Each call computes them again, in Python.
 
-A scalar enters a graph only as an operand of arithmetic, in a 0-d tensor. Any other use fixes its value.
+A scalar enters a graph only as an operand, in a 0-d tensor. Any other use fixes its value, or leaves the graph.
 """
 
 from __future__ import annotations
@@ -18,15 +18,27 @@ _Text = tuple[str, Sequence[Any]]  # a template, and its operands
 
 
 class Scalar:
-    """``name`` is what a plan calls it, and ``read`` is where it came from, if it has come unchanged."""
+    """``name`` is what a plan calls it, and ``read`` is where it came from, if it has come unchanged.
+
+    A *late* one is learned as the call runs, and a link gives it if it has no source. One that is *restless* has too
+    many values for a variant each.
+    """
 
     __lt__: Callable[..., bool]  # these and the other operators are added below
     __gt__: Callable[..., bool]
 
-    def __init__(self, scalars: Scalars, value: int | float, source: int | _Text) -> None:
+    def __init__(self, scalars: Scalars, value: Any, source: int | _Text | None, restless: bool = False) -> None:
         self.scalars, self.value, self.is_fixed = scalars, value, False
-        self.name, self.read = f"n{len(scalars.sources)}", source if isinstance(source, int) else None
-        scalars.sources.append(source)
+        operands = source[1] if type(source) is tuple else ()
+        self.read = source if isinstance(source, int) else None
+        self.is_late = source is None or any(map(scalars.is_late, operands))
+        self.is_restless = restless or self.is_late or any(getattr(each, "is_restless", False) for each in operands)
+        if source is None or self.is_late:
+            self.name = f"m{len(scalars.late)}"
+            scalars.late[self.name] = source
+        else:
+            self.name = f"n{len(scalars.sources)}"
+            scalars.sources.append(source)
 
     def fix(self) -> Any:
         if self.read is not None:
@@ -60,10 +72,12 @@ for _name, _sign in zip("lt le eq ne ge gt".split(), "< <= == != >= >".split()):
 for _name in ("floor", "ceil", "trunc"):
     _add_method(_name, getattr(math, _name), f"math.{_name}({{}})")
 _add_method("neg", operator.neg, "-{}")
+_add_method("pos", operator.pos, "+{}")
 _add_method("abs", abs, "abs({})")
 
-# Each gives a float, or raises.
-FUNCTIONS = [getattr(math, name) for name in "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh pow".split()]
+# What each gives is of one type, unless it raises.
+_FUNCTIONS = "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh atan atan2 erf fabs pow isnan isinf isfinite"
+FUNCTIONS = [getattr(math, name) for name in _FUNCTIONS.split()]
 
 
 def literal(number: int | float) -> str:
@@ -78,10 +92,14 @@ def value_of(number: Any) -> Any:
 class Scalars:
     """``fix`` fixes any kind of number."""
 
-    def __init__(self, reads: Reads, fix: Callable[[Any], Any]) -> None:
-        self.reads, self._fix = reads, fix
+    def __init__(self, reads: Reads, symbols: symbolic.Symbols, fix: Callable[[Any], Any]) -> None:
+        self.reads, self._symbols, self._fix = reads, symbols, fix
+        self.late: dict[str, Any] = {}  # the source of each, by its name
         self.sources: list[int | _Text] = []
         self.assumed: list[_Text] = []
+
+    def is_late(self, number: Any) -> bool:
+        return number.is_late if type(number) is Scalar else self._symbols.is_late(number)
 
     def of(self, number: Any) -> Scalar:
         return number if type(number) is Scalar else Scalar(self, value_of(number), ("{}", [number]))
@@ -103,8 +121,8 @@ class Scalars:
             self.assumed.append((f"type({result.name}) is {type(value).__name__}", ()))
         return result
 
-    def to_python(self, size_text: Callable[[Any], Any]) -> tuple[list[int | str], list[str]]:
-        """A read or an expression for each scalar, and the conditions on them."""
+    def to_python(self, size_text: Callable[[Any], Any]) -> tuple[list[int | str], dict[str, str], list[str]]:
+        """A read or an expression for each early scalar, an expression for the late ones, and the conditions on all."""
 
         def operand(number: Any) -> str:
             if type(number) is Scalar:
@@ -117,4 +135,5 @@ class Scalars:
             return text[0].format(*map(operand, text[1]))
 
         sources = [source if isinstance(source, int) else write(source) for source in self.sources]
-        return sources, list(dict.fromkeys(map(write, self.assumed)))
+        late = {name: write(source) for name, source in self.late.items() if source}
+        return sources, late, list(dict.fromkeys(map(write, self.assumed)))

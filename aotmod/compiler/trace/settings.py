@@ -64,11 +64,26 @@ def restored(r: Recording) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_at_first(r: Recording) -> Iterator[None]:
+    """With the settings that the call began with, which the block may change."""
+    changed = dict(r.changed_settings)
+    with restored(r):
+        for (getter, *key), (setter, before) in changed.items():
+            Setter(getter, setter, r.note_setting)(*key, before)
+        yield
+
+
+def differing(r: Recording) -> list[Any]:
+    """The getters of those that are not as the call began with them."""
+    return [getter for (getter, *key), (_, before) in r.changed_settings.items() if getter(*key) != before]
+
+
+@contextlib.contextmanager
 def kept(r: Recording) -> Iterator[None]:
     """The same, but the block must have done so itself, unless it fails."""
     with restored(r):
         yield
-        if any(getter(*key) != before for (getter, *key), (_, before) in r.changed_settings.items()):
+        if differing(r):
             r.refuse("changes one of torch's global settings")
 
 

@@ -15,11 +15,14 @@ from ...plan.constants import encode
 from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
+from ...runtime.source import names_in
 from ..python.following import InnerReads
 from ..python.machine import Machine
 from ..torch_api import symbolic
 from .choices import Choices, Restart
 from .scalars import Scalar, Scalars
+
+RESTLESS = 3  # values of a float, after which it is taken never to settle
 
 
 @dataclass
@@ -31,19 +34,25 @@ class History:
     failures: set[Fallback] = field(default_factory=set)  # that no other choices have been able to avoid
     seen: dict[str, Any] = field(default_factory=dict)
     varying: set[str] = field(default_factory=set)
+    values: dict[str, set[Any]] = field(default_factory=lambda: collections.defaultdict(set))  # all that were seen
 
     def learn(self, plan: Plan, own: bool) -> None:
         """The sizes of arguments carry over from a sibling's plan. The layer's own state does not."""
         self.varying.update(plan.varying)
-        self.seen = {path: n for path, n in plan.seen.items() if own or path.startswith(("args", "kwargs"))} | self.seen
+        seen = {path: n for path, n in plan.seen.items() if own or path.startswith(("args", "kwargs"))}
+        self.seen = seen | self.seen
+        for path, number in seen.items():
+            self.values[path].add(number)
 
 
 class Shapes:
     def __init__(self, machine: Machine, history: History, choices: Choices) -> None:
         self.reads, self.course, self.history, self.choices = machine.reads, machine.course, history, choices
         self.symbols = symbolic.Symbols()
+        if choices.exact_counts:
+            self.symbols.guard_counts_exactly()
         self.sources: dict[Any, list[Any]] = {}  # by sympy symbol: [read, "size" | "stride" | "value", dimension]
-        self.scalars = Scalars(self.reads, self.fix)
+        self.scalars = Scalars(self.reads, self.symbols, self.fix)
         self.seen: dict[str, Any] = {}
         self.varying: dict[str, Any] = {}  # by path: its symbol, if it has one
         self.outside_graph: dict[Any, str] = {}  # symbols that may pick a slot or be written back, but no more
@@ -94,7 +103,8 @@ class Shapes:
             is_outers = type(outer) is Scalar and not outer.is_fixed
             if not (changed and is_int) and (changed or is_outers or self._differs_by_layer(read)):
                 reads.guard(read, "kind", type(value).__name__)
-                return Scalar(self.scalars, value, read)
+                restless = len(self.history.values[path] | {value}) >= RESTLESS or (is_outers and outer.is_restless)
+                return Scalar(self.scalars, value, read, restless)
             if (changed or path in self.choices.slots) and path not in self.choices.static:
                 reads.guard(read, "kind", "int")
                 value = self._symbol(path, value, read, "value", None)
@@ -184,9 +194,19 @@ class Shapes:
         return next(([*self._loops[symbol], self.symbols.hints[symbol]] for symbol in fixed), None)
 
     def to_python(self, expr: Any) -> int | str:
-        return expr if type(expr) is int else symbolic.to_python(self.symbols.simplest(expr), self.names())
+        """A string is taken to be Python already."""
+        return expr if type(expr) in (int, str) else symbolic.to_python(self.symbols.simplest(expr), self.names())
 
     def names(self) -> dict[Any, str]:
         """The symbols that a call must read. A size found equal to something is checked by its tensor's guard."""
         kept = [s for s, source in self.sources.items() if source[1] == "value" or self.symbols.simplest(s) == s]
-        return {symbol: f"s{index}" for index, symbol in enumerate(kept)}
+        counts = {symbol: f"c{index}" for index, symbol in enumerate(self.symbols.counts)}
+        return {symbol: f"s{index}" for index, symbol in enumerate(kept)} | counts
+
+    def conditions(self) -> list[str]:
+        return self.symbols.conditions(self.names()) + self.scalars.to_python(self.to_python)[2]
+
+
+def late_names(text: Any) -> set[str]:
+    """The counts and the late scalars in an expression."""
+    return {name for name in names_in(text) if re.fullmatch(r"[cm]\d+", name)} if type(text) is str else set()

@@ -12,6 +12,7 @@ import torch
 from ...runtime import interrupts
 from ..python.course import Place
 from ..torch_api import fx, symbolic
+from .scalars import Scalar
 
 Tensors = list[torch.Tensor]
 
@@ -70,13 +71,14 @@ class Replay:
     """The tensors of one replay. As an entry's argument, the class itself stands for the replay that is running."""
 
     def __init__(
-        self, symbols: symbolic.Symbols, places: list[Place], known: dict[int, torch.Tensor] | None = None
+        self, number: Callable[[Any], Any], places: list[Place], known: dict[int, torch.Tensor] | None = None
     ) -> None:
-        self._symbols, self._places = symbols, places
+        """``number`` gives what to use for a symbol."""
+        self._number, self._places = number, places
         self._tensors = dict(known or {})
 
     def branch(self) -> Replay:
-        return Replay(self._symbols, self._places, self._tensors)
+        return Replay(self._number, self._places, self._tensors)
 
     def bind(self, fakes: Sequence[Any], tensors: Sequence[Any]) -> None:
         self._tensors.update(
@@ -87,8 +89,8 @@ class Replay:
         kind = type(recorded)
         if issubclass(kind, torch.Tensor):
             return self._tensors[id(recorded)]
-        if kind in symbolic.SYMBOLIC:
-            return self._symbols.recompute(recorded)
+        if kind in symbolic.SYMBOLIC or kind is Scalar:
+            return self._number(recorded)
         if kind in (tuple, list, torch.Size):
             return kind([self.value(item) for item in recorded])
         if kind is dict:

@@ -45,7 +45,7 @@ def _trace_child(reads: Callable[[], Reads], history: History, state: dict[str, 
         return recording
 
     traced = _attempts(start, history)
-    return dataclasses.replace(traced, inputs=[], error=None)
+    return dataclasses.replace(traced, error=None)
 
 
 def _attempts(start: Callable[[], Recording], history: History) -> Traced:
@@ -88,10 +88,14 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
     """Give up one thing that may have caused the failure. False if there is nothing left to give up."""
     choices, sources = attempt.r.choices, attempt.r.shapes.sources.values()
     is_error, scalars = isinstance(failure, Exception), attempt.r.shapes.scalars.sources
-    if attempt.linking:
+    if attempt.linking and not choices.flat:
         choices.flat = True
+    elif attempt.r.recomputing:
+        choices.remembered.update(attempt.r.recomputing)
     elif (is_error or attempt.ran) and any(entry.promoted for entry in attempt.inputs.values()):
         choices.promote = False
+    elif is_error and attempt.r.symbols.counts and not choices.exact_counts:
+        choices.exact_counts = True
     elif is_error and choices.symbolic_ints and (scalars or any(source[1] == "value" for source in sources)):
         choices.symbolic_ints = False
     elif is_error and sources:

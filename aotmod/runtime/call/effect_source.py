@@ -9,6 +9,7 @@ from typing import Any
 from ...plan.paths import STEPS, builtin_base
 from ..run.layout import view_of
 from ..source import as_tuple, identifier
+from . import output
 from .guard_source import GuardWriter
 
 
@@ -32,7 +33,14 @@ def fill(container: Any, items: tuple[Any, ...]) -> None:
         (base.update if isinstance(container, set) else base.extend)(container, items)
 
 
-HELPERS = {"make": make, "fill": fill, "view_of": view_of, "weak": weakref.ref, "builtin_base": builtin_base}
+HELPERS: dict[str, Any] = {
+    "make": make,
+    "fill": fill,
+    "view_of": view_of,
+    "weak": weakref.ref,
+    "builtin_base": builtin_base,
+}
+HELPERS |= {"say": output.say, "text": output.text}
 
 # {0} is the object written to. The rest are the effect's values.
 _EFFECTS = {
@@ -41,6 +49,7 @@ _EFFECTS = {
     "setslot": "object.__setattr__({0}, {1}, {2})",
     "delslot": "object.__delattr__({0}, {1})",
     "fill": "fill({0}, {1})",
+    "say": "say({0}, {1}, {2}, {3}, {4})",
     "copy": "{0}.copy_({1})",
 }
 
@@ -59,6 +68,8 @@ def effect_lines(writer: GuardWriter) -> Iterator[str]:
         items = list(map(text, parts))
         if tag == "tuple":
             return as_tuple(items)
+        if tag == "text":
+            return f"text({', '.join(items)})"
         return {
             **{step: STEPS[step].source for step in ("vars", "state")},
             "size": "torch.Size({0})",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from .. import torch_api
 from ..run import randomness, sealed
 from ..run.chain import Chain, renumbered, within
 from ..run.executable import accepts
+from ..run.links import OffPath, scalar
 from ..source import SIZE_NAMES, as_tuple, attempt, function_source, identifier, run_source
 from . import effect_source, held, shortcut
 from .checks import Learner, overlap
@@ -24,6 +24,8 @@ from .gather import Gather
 from .guard_source import STEP_HELPERS, GuardWriter
 
 MISS: Any = object()  # what a generated call returns when a guard fails
+
+_ERRORS = RuntimeError, IndexError, AssertionError, ValueError  # what operators raise
 
 Generated = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]  # takes the parts of a Call
 
@@ -39,6 +41,7 @@ class Variant:
         self.chain: Chain | None = None
         self.fallback: Fallback | None = None
         self.threads = torch.get_num_threads()  # kernels are built for a thread count; plans are not
+        self.turn: tuple[Any, ...] = ()  # the line at which a call was last seen to leave its path
         self.earlier: list[Plan] = []  # those of the variants that did not do
         self.call: Generated = lambda *_: MISS
         self.forget: Callable[[int], None] = lambda owner: None
@@ -47,6 +50,7 @@ class Variant:
             **{"MISS": MISS, "objects": plan.objects, "differs": differs, "overlap": overlap, "scalar": scalar},
             "function_mode_count": torch_api.function_mode_count,
             "dispatch_mode_count": torch_api.dispatch_mode_count,
+            **{"OffPath": OffPath, "ERRORS": _ERRORS},
             "bump_versions": torch_api.bump_versions,
         }
         Learner(self._namespace, {**plan.state, "threads": self.threads}, plan.tensors)
@@ -90,7 +94,17 @@ class Variant:
         return MISS
 
     def fits(self, call: paths.Call) -> bool:
-        return self.inputs(*call) is not MISS
+        """For a plan that reads values, this runs its kernels as far as it must, and leaves no mark."""
+        inputs = self.inputs(*call)
+        if inputs is not MISS and self.chain and self.chain.speculation:
+            try:
+                self.chain.speculation.rehearse(inputs)
+            except OffPath as left:
+                self.turn = left.args[0]
+                return False
+            except _ERRORS:  # which the call itself will meet
+                pass
+        return inputs is not MISS
 
     @property
     def has_lesson(self) -> bool:
@@ -145,11 +159,13 @@ class Variant:
         self._namespace.update(kernels=chain.run, profiled_kernels=profiled, after_error=self._after_error)
         outputs = as_tuple(f"out{index}" for index in range(chain.output_count))
         if chain.is_random:
-            self._namespace["random_state"] = functools.partial(randomness.torch_states, chain.devices)
+            self._namespace.update(random_state=chain.random_state, restore=randomness.restore)
             yield "before = random_state()"
         yield "try:"
         yield f"    {outputs} = (profiled_kernels if {torch_api.PROFILING} else kernels)([{', '.join(self._inputs)}])"
-        yield "except (RuntimeError, IndexError, AssertionError) as error:"
+        if chain.speculation:
+            yield from ["except OffPath:", *["    restore(before)"] * chain.is_random, "    return MISS"]
+        yield "except ERRORS as error:"
         yield f"    return after_error(error, {'before' if chain.is_random else '{}'}, fn, self, args, kwargs)"
         if plan.mutated and not plan.links:
             yield f"bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"
@@ -160,7 +176,7 @@ class Variant:
         assert self.chain
         if sealed.came_from_effect(error):
             raise error
-        after = randomness.torch_states(before) if before else {}
+        after = randomness.states(before)
         randomness.restore(before)
         if not (self.plan.mutated or self.chain.has_effects):
             return self._namespace["eagerly"](error, *call)
@@ -169,14 +185,3 @@ class Variant:
             self.chain.raise_own_error(inputs)
         randomness.restore(after)
         raise error
-
-
-def scalar(value: int | float, dtype: torch.dtype) -> torch.Tensor:
-    """The 0-d tensor for a number. No graph updates or returns one, so they are shared."""
-    return _scalar(value, dtype, value or repr(value))  # 0.0 equals -0.0
-
-
-@functools.lru_cache(maxsize=4096)
-def _scalar(value: int | float, dtype: torch.dtype, _: Any) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(value, dtype=dtype, device="cpu")

@@ -1,4 +1,4 @@
-"""What a plan runs: one build, or for a model that repeats its layers, several in turn."""
+"""What a plan runs: one build, or for code that repeats layers or reads values, several in turn."""
 
 from __future__ import annotations
 
@@ -10,56 +10,54 @@ from typing import Any
 
 import torch
 
-from ...plan.model import Link, Part, Plan
+from ...plan.model import Build, Link, Part, Plan
 from .. import torch_api
 from ..native import loader
-from . import reference, sealed
+from ..source import SIZE_NAMES
+from . import links, randomness, reference, sealed
 from .executable import Executable
 from .graphs import Kernels
-from .layout import view_of
+from .speculation import Speculation
 
 _Step = tuple[Kernels, tuple[int, ...]]  # at its last use, a slot is written ~slot
 
-
-def _view(given: list[Any]) -> Sequence[Any]:
-    base, offset, *layout = given
-    return (view_of(base, layout[: len(layout) // 2], layout[len(layout) // 2 :], offset),)
-
-
-# Autograd sees these as it would in eager.
-OPERATIONS: dict[str, Kernels] = {
-    "view": _view,
-    "detach": lambda given: (given[0].detach(),),
-    "clone": lambda given: (given[0].clone(),),
-    "copy": lambda given: (given[0].copy_(given[1]),),
-    "return": tuple,
-}
+Finder = Callable[[Part, list[Any]], Executable]  # of another build, given the inputs that the known ones refuse
 
 
 class Chain:
     """``run`` takes the plan's build symbols and inputs. ``guards`` number those symbols from ``s0``."""
 
-    def __init__(self, plan: Plan, parts: dict[Part, Executable]) -> None:
-        self._plan, self._parts = plan, parts
-        self.builds = list({id(each.build): each.build for each in parts.values()}.values())
+    def __init__(self, plan: Plan, parts: dict[Part, Executable], find: Finder) -> None:
+        self._plan, self._parts, self._find = plan, parts, find
+        self._later: list[Executable] = []
         computations = [build.computation for build in self.builds]
         self.guards = list(
             dict.fromkeys(
                 renumbered(guard, [f"s{slot}" for slot in part.symbols])
                 for part, executable in parts.items()
-                for guard in executable.build.guards()
+                for guard in (() if part.late else executable.build.guards())
             )
         )
-        self.is_random = any(computation.random for computation in computations)
-        self.devices = [torch.device(name) for name in sorted({d for c in computations for d in c.accelerators()})]
+        draws = any(computation.random for computation in computations) or "torch" in plan.generators
+        devices = [torch.device(name) for name in sorted({d for c in computations for d in c.accelerators()})]
+        generators = [*[torch.device("cpu"), *devices] * draws, *(name for name in plan.generators if name != "torch")]
+        self.is_random, self.random_state = bool(generators), functools.partial(randomness.states, generators)
         self.has_effects = any(sealed.has_effects(g) for c in computations for g in (c.graph, *c.steps.values()))
         self.is_native = all(executable.is_native for executable in parts.values())
         self.output_count = len(plan.links[-1].slots) if plan.links else computations[0].output_count
-        self.run = self._join(self._in_its_mode)
+        self.run, self.speculation = self._join(self._in_its_mode, plan.links), None
+        if path := plan.path():
+            bare = self._join(lambda executable: executable.bare, path)
+            self.speculation = Speculation(plan, self.run, within(torch_api.no_autocast, bare), self.random_state)
+            self.run = self.speculation.kernels()
+
+    @property
+    def builds(self) -> list[Build]:
+        return list({id(each.build): each.build for each in (*self._parts.values(), *self._later)}.values())
 
     def bare(self) -> Kernels:
         """The forward kernels, with no autograd around them."""
-        return self._join(lambda executable: executable.bare)
+        return self._join(lambda executable: executable.bare, self._plan.links)
 
     def _in_its_mode(self, executable: Executable) -> Kernels:
         kernels, state = executable.run, self._plan.state
@@ -70,22 +68,46 @@ class Chain:
                 kernels = within(torch.no_grad, kernels)
         return kernels
 
-    def _join(self, kernels_of: Callable[[Executable], Kernels]) -> Kernels:
-        kernels = {part: kernels_of(executable) for part, executable in self._parts.items()}
-        if not self._plan.links:
+    def _join(self, kernels_of: Callable[[Executable], Kernels], chained: list[Link]) -> Kernels:
+        kernels = {
+            part: self._choosing(part, kernels_of) if part.late else kernels_of(executable)
+            for part, executable in self._parts.items()
+        }
+        if not chained:
             return next(iter(kernels.values()))
         steps: list[tuple[Kernels, list[int]]] = []
-        for link in self._plan.links:
+        for link in chained:
             part = self._plan.part_of(link)
-            steps.append((kernels[part] if part else OPERATIONS[link.operation], link.slots))
-            if part and (mutated := self._parts[part].build.computation.mutated):
-                steps.append((_bump, [link.slots[len(part.symbols) + index] for index in mutated]))
+            steps.append((kernels[part] if part else links.kernels_of(link), link.slots))
+            if part and (computation := self._parts[part].build.computation).mutated:
+                steps.append((_bump, [link.slots[len(computation.graph.hints) + i] for i in computation.mutated]))
         return functools.partial(loader.support.run_steps if loader.support else run_steps, _with_last_uses(steps))
+
+    def _choosing(self, part: Part, kernels_of: Callable[[Executable], Kernels]) -> Kernels:
+        """What a build assumes of sizes that depend on values can only be checked as they arrive."""
+        known = [(_guard_of(self._parts[part].build), kernels_of(self._parts[part]))]
+
+        def run(inputs: list[Any]) -> Any:
+            for holds, kernels in known:
+                if holds(*inputs):
+                    return kernels(inputs)
+            self._later.append(executable := self._find(part, inputs))
+            known.append((_guard_of(executable.build), kernels := kernels_of(executable)))
+            return kernels(inputs)
+
+        return run
 
     def raise_own_error(self, inputs: list[Any]) -> None:
         """Run as far as ATen's error, with no update and no effect."""
-        links = self._plan.links or [Link(self._plan.build, list(range(len(inputs))))]
-        rehearse(self._plan, links, inputs, lambda part: self._parts[part].build.computation, reference.forward_only)
+        chained = self._plan.links or [Link(self._plan.build, list(range(len(inputs))))]
+        with contextlib.suppress(links.OffPath):
+            rehearse(self._plan, chained, inputs, lambda p: self._parts[p].build.computation, reference.forward_only)
+
+
+def _guard_of(build: Build) -> Callable[..., bool]:
+    names = [f"s{index}" for index in range(len(build.computation.graph.hints))]
+    condition = " and ".join(f"({guard})" for guard in build.guards()) or "True"
+    return eval(f"lambda {', '.join(names)}, *_: {condition}", dict(SIZE_NAMES))
 
 
 def renumbered(expression: str, symbols: Sequence[str]) -> str:
@@ -126,15 +148,15 @@ def run_steps(steps: tuple[_Step, ...], values: list[Any]) -> Sequence[Any]:
 
 
 def rehearse(
-    plan: Plan, links: Iterable[Link], values: list[Any], find: Callable[[Part], Any], run: Callable[..., Any]
+    plan: Plan, chained: Iterable[Link], values: list[Any], find: Callable[[Part], Any], run: Callable[..., Any]
 ) -> bool:
     """Fill the slots of some links, and update nothing. False if ``run(find(part), inputs)`` gave None."""
-    for link in links:
+    for link in chained:
         given, part = [values[slot] for slot in link.slots], plan.part_of(link)
         if part:
             results = run(find(part), given)
         else:
-            results = given[:1] if link.operation == "copy" else OPERATIONS[link.operation](given)
+            results = given[:1] if link.operation == "copy" else links.kernels_of(link)(given)
         if results is None:
             return False
         values += results

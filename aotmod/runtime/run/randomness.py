@@ -3,47 +3,60 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
-States = dict[torch.device, torch.Tensor]
+Generator = torch.device | str  # a device's default one, or the global one of "random" or "numpy"
+States = dict[Any, Any]  # by generator
+
+
+def _accessors(generator: Generator) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    if generator == "random":
+        return random.getstate, random.setstate
+    if isinstance(generator, str):
+        numpy = importlib.import_module("numpy.random")
+        return numpy.get_state, numpy.set_state
+    if generator.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(generator)
+    return lambda: module.get_rng_state(generator), lambda state: module.set_rng_state(state, generator)
+
+
+def states(generators: Iterable[Generator]) -> States:
+    return {generator: _accessors(generator)[0]() for generator in generators}
 
 
 def torch_states(devices: Iterable[torch.device]) -> States:
-    others = {device for device in devices if device.type != "cpu"}
-    return {
-        torch.device("cpu"): torch.get_rng_state(),
-        **{d: torch.get_device_module(d).get_rng_state(d) for d in others},
-    }
+    return states([torch.device("cpu"), *devices])
 
 
-def restore(states: States) -> None:
-    for device, state in states.items():
-        torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(
-            state, device
-        )
+def restore(saved: States) -> None:
+    for generator, state in saved.items():
+        _accessors(generator)[1](state)
+
+
+def in_use() -> list[Generator]:
+    """torch's generators, without starting CUDA."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
 
 
 @contextlib.contextmanager
-def drawing_from(states: States) -> Iterator[None]:
-    """Draw torch's numbers from these states, and leave the generators as they were."""
-    now = torch_states(states) if states else {}
-    restore(states)
+def drawing_from(saved: States) -> Iterator[None]:
+    """Draw from these states, and leave the generators as they were."""
+    now = states(saved)
+    restore(saved)
     try:
         yield
     finally:
         restore(now)
 
 
-@contextlib.contextmanager
-def same_random_state() -> Iterator[None]:
+def same_random_state() -> contextlib.AbstractContextManager[None]:
     """Put torch's, Python's and NumPy's generators back afterwards."""
-    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if torch.cuda.is_initialized() else []
-    with drawing_from(torch_states(gpus)), contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
+    return drawing_from(states([*in_use(), "random", *["numpy"] * ("numpy" in sys.modules)]))

@@ -22,8 +22,8 @@ _DONE = ("aten.copy_.default", sealed.EFFECT)  # what the kernels of a forward h
 _USE_ORIGINAL = "Use the original module for this step."
 
 
-def forward_only(computation: Computation, inputs: list[Any]) -> list[Any] | None:
-    """The outputs, with eager's random numbers, but with no update and no effect.
+def forward_only(computation: Computation, inputs: list[Any], updates: bool = False) -> list[Any] | None:
+    """The outputs, with eager's random numbers, but with no effect, and no update unless asked for.
 
     It stops at the first of the user's operators, which must not run again. Then there may be none.
     """
@@ -33,7 +33,7 @@ def forward_only(computation: Computation, inputs: list[Any]) -> list[Any] | Non
         for index, node in forward:
             if node[0] not in _DONE and graphs.is_users(node[0]):
                 return None
-            if node[0] not in _DONE and all(used in values for used in graphs.operands(node)):
+            if node[0] not in _DONE[updates:] and all(used in values for used in graphs.operands(node)):
                 values[index] = graphs.call(node, values)
     outputs = ["list", *graph.outputs[: computation.output_count]]
     return graphs.argument(outputs, values) if values.keys() >= set(graphs.references(outputs)) else None

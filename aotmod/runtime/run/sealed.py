@@ -46,11 +46,17 @@ def effect(text: str, ints: list[int], tensors: Tensors) -> Any:
 
 
 def came_from_effect(error: BaseException) -> bool:
-    return any(frame.f_code is effect.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is effect.__code__)
+    return any(_is_users(frame.f_locals["text"]) for frame in frames)
 
 
 def has_effects(graph: Graph) -> bool:
-    return any(node[0] == EFFECT for node in graph.nodes)
+    """torch's own operators of this kind are checks, which do no harm when they run again."""
+    return any(node[0] == EFFECT and _is_users(node[1][0]) for node in graph.nodes)
+
+
+def _is_users(text: str) -> bool:
+    return any(graphs.is_users(node[0]) or node[0] == "aten._print.default" for node in parse(text).nodes)
 
 
 for _kernel in (call, effect):

@@ -1,0 +1,125 @@
+"""Operators that no graph can hold, which run between two parts as they would in eager.
+
+They are those whose results have sizes that depend on values, and those that take a float which keeps changing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...plan.constants import MISSING, NotConstant
+from ...runtime import torch_api as runtime_api
+from ...runtime.run import graphs
+from ...runtime.run.layout import memory_order
+from ..torch_api import symbolic
+from . import reality, settings, values
+from .pieces import Called
+from .recording import Recording
+from .tape import Tensors, tensors_in
+from .values import Source
+
+_NAMESPACES = "torch torch.functional torch.nn.functional torch.linalg torch.special torch.fft".split()
+
+
+def name_of(function: Any) -> str:
+    """How another process finds one of torch's functions. Empty if it cannot."""
+    if isinstance(function, runtime_api.OPERATOR_TYPES):
+        return f"torch.ops.{function}" if "." in str(function) and not graphs.is_users(str(function)) else ""
+    name = getattr(function, "__name__", "")
+    owners = {"torch.Tensor": torch.Tensor} | {module: sys.modules[module] for module in _NAMESPACES}
+    return next((f"{path}.{name}" for path, owner in owners.items() if getattr(owner, name, None) is function), "")
+
+
+def sized_by_values(r: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Its result, whose sizes are new counts where the fake kernel cannot tell them. MISSING if it has no place here."""
+    if not name_of(function):
+        return MISSING
+    values.prepare(r, (), cut=True)
+    given, draws = list(tensors_in((args, kwargs))), r.draws
+    try:
+        with r.symbols.unknown_sizes():
+            fakes = list(tensors_in(r.run(function, tuple(args), kwargs)))
+    except Exception:  # it branches on the values, so that any size may depend on them
+        fakes = []
+    if not all(map(r.pieces.is_current, given)):
+        return MISSING
+    with_gradients = [real.detach().requires_grad_(t.requires_grad) for t, real in zip(given, reality.real(r, given))]
+    assert r.reality
+    replay = r.reality.replay.branch()
+    replay.bind(given, with_gradients)
+    with reality.running(r):
+        before = dict(r.reality.random)
+        result = function(*replay.value(tuple(args)), **replay.value(kwargs))
+    r.reality.random = before  # the link is yet to run
+    if not _is_new(result, with_gradients):
+        return MISSING
+    reals, layouts = list(tensors_in(result)), []
+    for index, real in enumerate(reals):
+        known = fakes[index].shape if fakes else [None] * real.dim()
+        size = [n if _is_known(n) else r.symbols.add_count(hint, is_size=True) for n, hint in zip(known, real.shape)]
+        layouts.append((size, memory_order(real.stride()) if min(real.shape, default=0) > 1 else None))
+    outputs = _link(r, function, args, kwargs, reals, layouts, r.draws > draws)
+    for output, (size, _), fake in zip(outputs, layouts, fakes or [None] * len(outputs)):
+        if dims := [dim for dim in range(len(size)) if fake is None or not _is_known(fake.shape[dim])]:
+            source = Source()
+            name = source.of(output)
+            source.link(r, "call", f"[{', '.join(f'{name}.shape[{dim}]' for dim in dims)}]", [size[d] for d in dims])
+    return outputs[0] if torch.is_tensor(result) else type(result)(outputs)
+
+
+def with_floats(
+    r: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, draws: bool
+) -> Any:
+    """In place of the ``result`` that the present values of its scalars give. Each call checks that they decide no more."""
+    given, fakes = list(tensors_in((args, kwargs))), list(tensors_in(result))
+    if not name_of(function) or not _is_new(result, given) or set(settings.differing(r)) - {torch.is_grad_enabled}:
+        return MISSING
+    values.prepare(r, (), cut=True)
+    layouts = [(list(fake.shape), memory_order(symbolic.hints(fake.stride()))) for fake in fakes]
+    outputs = _link(r, function, args, kwargs, fakes, layouts, draws)
+    for output in outputs:
+        source = Source()
+        same_size = f"{source.of(output)}.shape == {source.of(tuple(output.shape))}"
+        source.link(r, "expect", f"{same_size} and {source.call('is_new', [output, *given], {})}")
+    return outputs[0] if torch.is_tensor(result) else type(result)(outputs)
+
+
+def _is_known(size: Any) -> bool:
+    return symbolic.hint(size) is not None
+
+
+def _is_new(result: Any, given: Tensors) -> bool:
+    """Whether it is a tensor, or a sequence of them, with memory of its own."""
+    parts = result if isinstance(result, (tuple, list)) else [result]
+    if not parts or not all(torch.is_tensor(part) and part.layout is torch.strided for part in parts):
+        return False
+    taken = {runtime_api.storage_id(tensor) for tensor in given}
+    return taken.isdisjoint(map(runtime_api.storage_id, parts))
+
+
+def _link(
+    r: Recording, function: Any, args: Any, kwargs: Any, models: Tensors, layouts: list[tuple[Any, Any]], draws: bool
+) -> Tensors:
+    """Fakes for its results: dense, each with its sizes in its order of dimensions, and otherwise like its model."""
+    source, outputs = Source(), []
+    try:
+        expression = source.call(name_of(function), args, kwargs)
+    except NotConstant as error:
+        r.refuse(f"passes a {error.args[0].__name__} to {name_of(function)}, which runs outside the graph")
+    if r.grad_mode and not torch.is_grad_enabled():  # a link runs in the grad mode of the whole call
+        expression = f"torch.no_grad()(lambda: {expression})()"
+    for model, (size, order) in zip(models, layouts):
+        stride, step = [0] * len(size), 1
+        for dim in reversed(order or range(len(size))):
+            stride[dim], step = step, step * size[dim]
+        outputs.append(r.symbols.tensor(size, stride, model.dtype, model.device))
+    if differentiable := [index for index, model in enumerate(models) if model.requires_grad]:
+        with r.symbols.faking():
+            outputs = list(Called.apply(outputs, differentiable, *tensors_in(source.operands)))
+    source.link(r, "call", f"laid_out({expression}, {', '.join(str(order) for _, order in layouts)})", outputs)
+    r.generators |= {"torch": None} if draws else {}
+    return outputs

@@ -1,0 +1,90 @@
+"""Numbers the slots of a chain, and puts in the links for what Python computes from the values that it reads.
+
+Each guard comes as soon as its numbers are known, so that nothing runs on a path that the call has left.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from ...plan.model import GUARDING, Link
+from ...runtime.source import names_in
+from .shapes import Shapes, late_names
+
+Slot = tuple[int, Any]  # a number by its expression or name, an input by its source, or a result by its position
+NUMBER, INPUT, RESULT = range(3)
+
+
+class Draft(NamedTuple):
+    """A link whose slots have no numbers yet. It ``updates`` the memory of some inputs, with a gradient or not."""
+
+    operation: str
+    slots: list[Slot]
+    results: list[Slot]
+    source: str = ""
+    place: Any = None
+    updates: tuple[tuple[Slot, bool], ...] = ()
+
+
+class Schedule:
+    def __init__(self, shapes: Shapes, drafts: list[Draft]) -> None:
+        self._shapes, self._names = shapes, shapes.names()
+        self._definitions = shapes.scalars.to_python(shapes.to_python)[1]
+        self._conditions = {text: late for text in shapes.conditions() if (late := late_names(text))}
+        self._drafts: list[Draft] = []
+        self._known: set[str] = set()  # the late names and expressions that have a slot
+        for draft in drafts:
+            results = [
+                (NUMBER, self._names.get(key, key)) if kind == NUMBER else (kind, key) for kind, key in draft.results
+            ]
+            self._drafts.append(draft._replace(slots=[self._slot(s, draft) for s in draft.slots], results=results))
+            if learned := {key for kind, key in results if kind == NUMBER}:
+                self._known |= learned
+                self._catch_up(draft.place)
+
+    def _slot(self, slot: Slot, draft: Draft) -> Slot:
+        text = self._shapes.to_python(slot[1]) if slot[0] == NUMBER else slot[1]
+        if slot[0] == RESULT or not late_names(text):
+            return slot
+        if text not in self._known:
+            self._add("call", str(text), draft.place, kind=slot[0])
+        return slot[0], text
+
+    def _add(self, operation: str, text: str, place: Any, name: str = "", kind: int = NUMBER) -> None:
+        names = [each for each in names_in(text) if re.fullmatch(r"[scnm]\d+", each)]
+        results: list[Slot] = [] if operation == "expect" else [(kind, name or text)]
+        source = f"{', '.join(names)}: {f'[{text}]' if results else text}"
+        self._drafts.append(Draft(operation, [(NUMBER, each) for each in names], results, source, place))
+        self._known.add(name or text)
+
+    def _catch_up(self, place: Any) -> None:
+        """A scalar is computed even if nothing uses it, since eager would raise where that does."""
+        while True:
+            for text in [text for text, names in self._conditions.items() if names <= self._known]:
+                del self._conditions[text]
+                self._add("expect", text, place)
+            name = next((name for name, text in self._definitions.items() if late_names(text) <= self._known), None)
+            if name is None:
+                return
+            self._add("compute", self._definitions.pop(name), place, name)
+
+    def fields(self, parts: Any) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """The build symbols, the sources of the inputs, and the plan's fields. ``parts`` holds the computations' keys."""
+        made = [slot for draft in self._drafts for slot in draft.results]
+        given = set(made)
+        taken = dict.fromkeys(slot for draft in self._drafts for slot in draft.slots if slot not in given)
+        numbers, inputs = ([slot for slot in taken if slot[0] == kind] for kind in (NUMBER, INPUT))
+        places = {slot: place for place, slot in enumerate([*numbers, *inputs, *made])}
+        links = []
+        for draft in self._drafts:
+            is_late = draft.operation in parts and any(slot[0] == NUMBER and slot in given for slot in draft.slots)
+            place = draft.place if draft.operation in GUARDING else None
+            links.append(
+                Link(draft.operation, [places[s] for s in draft.slots], draft.source, place and list(place), is_late)
+            )
+        last = max((index for index, draft in enumerate(self._drafts) if draft.operation in GUARDING), default=0)
+        updates = [update for draft in self._drafts[:last] for update in draft.updates]
+        undone = sorted({places[slot] for slot, _ in updates})
+        fields = {"links": links, "undone": undone, "irreversible": any(tracked for _, tracked in updates)}
+        return [slot[1] for slot in numbers], [slot[1] for slot in inputs], fields

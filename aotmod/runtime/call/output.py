@@ -1,0 +1,60 @@
+"""Makes the texts that hold a call's values, and prints, logs and warns as the user's own line would."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_api
+
+Where = tuple[str, int, str, str]  # a file, a line, a function and a module
+
+
+def label_of(tensor: torch.Tensor) -> str:
+    """What a tensor's text tells beside its values."""
+    if type(tensor) is torch.nn.Parameter:
+        return "Parameter" if tensor.requires_grad else "frozen Parameter"
+    return type(tensor.grad_fn).__name__ if tensor.grad_fn else "leaf" * tensor.requires_grad
+
+
+def _shown(copy: torch.Tensor, label: Any) -> torch.Tensor:
+    """A tensor that prints as the one did which it is a copy of. The label may be that one itself."""
+    label = label if type(label) is str else label_of(label)
+    if label.endswith("Parameter"):
+        return torch.nn.Parameter(copy, requires_grad=label == "Parameter")
+    if not label:
+        return copy
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = copy.clone().requires_grad_()
+        return leaf if label == "leaf" else torch_api.node_called(label)(leaf)
+
+
+MAKERS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (str, repr, ascii, format, operator.mod)},
+    "template": lambda template, args, kwargs: template.format(*args, **kwargs),
+    "join": str.join,
+    "shown": _shown,
+}
+
+
+def text(maker: str, *args: Any) -> Any:
+    return MAKERS[maker](*args)
+
+
+def say(where: Where, owner: Any, name: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> None:
+    _caller(where)(getattr(owner, name), args, dict(kwargs))
+
+
+@functools.lru_cache(maxsize=1024)
+def _caller(where: Where) -> Callable[..., Any]:
+    """Loggers and the filters of warnings look at the frame that calls them."""
+    file, line, function, module = where
+    code = (lambda callee, args, kwargs: callee(*args, **kwargs)).__code__
+    scope = vars(sys.modules[module]) if module in sys.modules else {"__name__": module}
+    return types.FunctionType(code.replace(co_filename=file, co_firstlineno=line, co_name=function), scope)

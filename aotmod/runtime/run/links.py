@@ -1,0 +1,76 @@
+"""What runs between the parts of a chain. Autograd sees it as it would in eager."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...plan.constants import decode
+from ...plan.model import GUARDING, Link
+from .. import torch_api
+from ..source import SIZE_NAMES, attempt, function_source, run_source
+from .graphs import Kernels
+from .layout import lay_out, view_of
+
+
+class OffPath(RuntimeError):
+    """A value is not as it was when the plan was traced. The argument is the line that read it."""
+
+
+def scalar(value: int | float, dtype: torch.dtype) -> torch.Tensor:
+    """The 0-d tensor for a number. No graph updates or returns one, so they are shared."""
+    return _scalar(value, dtype, value or repr(value))  # 0.0 equals -0.0
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar(value: int | float, dtype: torch.dtype, _: Any) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def laid_out(result: Any, *orders: list[int] | None) -> Sequence[torch.Tensor]:
+    return list(map(lay_out, [result] if torch.is_tensor(result) else result, orders))
+
+
+def is_new(result: torch.Tensor, *operands: torch.Tensor) -> bool:
+    return torch_api.storage_id(result) not in map(torch_api.storage_id, operands)
+
+
+def _view(given: list[Any]) -> Sequence[Any]:
+    base, offset, *layout = given
+    return (view_of(base, layout[: len(layout) // 2], layout[len(layout) // 2 :], offset),)
+
+
+_OPERATIONS: dict[str, Kernels] = {
+    "view": _view,
+    "detach": lambda given: (given[0].detach(),),
+    "data": lambda given: (given[0].data,),
+    "clone": lambda given: (given[0].clone(),),
+    "copy": lambda given: (given[0].copy_(given[1]),),
+    "return": tuple,
+}
+NAMES = {
+    **{**SIZE_NAMES, "module": importlib.import_module},
+    **{helper.__name__: helper for helper in (OffPath, decode, scalar, laid_out, is_new)},
+}
+
+
+def kernels_of(link: Link) -> Kernels:
+    if link.operation in _OPERATIONS:
+        return _OPERATIONS[link.operation]
+    return _python(link.operation, link.source, tuple(link.place or ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _python(operation: str, source: str, place: tuple[Any, ...]) -> Kernels:
+    """``call`` gives its results. So does ``compute``, or if it raises, leaves the path, as a false ``expect`` does."""
+    names, _, expression = source.partition(": ")
+    body = [f"if {expression}: return ()" if operation == "expect" else f"return {expression}"]
+    if operation in GUARDING:
+        body = [*attempt(body, "pass"), "raise OffPath(place)"]
+    function = function_source(f"{operation}(given)", [f"[{names}] = given", *body])
+    return run_source(function, "link", {**NAMES, "place": place})[operation]
