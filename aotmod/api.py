@@ -24,7 +24,8 @@ from .plan import wording
 from .plan.errors import ArtifactError, CompileError
 from .plan.model import TensorSpec
 from .plan.paths import Call
-from .runtime.call.describe import why_unsaveable
+from .runtime.call.describe import definition, why_unsaveable
+from .runtime.call.variant import Variant
 from .runtime.run import graphs
 from .store import archive, fingerprint
 
@@ -154,10 +155,18 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
         process.counts["traces"] += 1
         if traced.error is not None:
             tracer.raise_eagers_error(call, traced.error)
-        if traced.plan.fallback:
-            raise CompileError(traced.plan.fallback.message(getattr(module, "__name__", type(module).__name__)))
-        computation, paths = traced.computations[traced.plan.build], wording.input_paths(traced.plan)
-        return process.compiler("graph.listing").lifted_graph(computation, paths, traced.inputs)
+        plan, name = traced.plan, getattr(module, "__name__", type(module).__name__)
+        if plan.fallback:
+            raise CompileError(plan.fallback.message(name))
+        if plan.links:
+            file, line = next((link.place for link in plan.links if link.place), definition(call.fn))
+            raise CompileError(
+                f"{name} is more than one graph: {file}:{line} needs Python between two kernels, as a read of a "
+                "tensor's value does.\naotmod.compile takes it as it is, and aotmod.explain lists its graphs."
+            )
+        inputs = Variant(plan, name).probe(*call)[len(plan.build_symbols) :]
+        listing = process.compiler("graph.listing")
+        return listing.lifted_graph(traced.computations[plan.build], wording.input_paths(plan), inputs)
 
 
 def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Callee]]:

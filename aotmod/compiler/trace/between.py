@@ -35,7 +35,7 @@ def name_of(function: Any) -> str:
 
 
 def sized_by_values(r: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Its result, whose sizes are new counts where the fake kernel cannot tell them. MISSING if it has no place here."""
+    """Its result, with a new count for each size that the fake kernel cannot tell. MISSING if it cannot run so."""
     if not name_of(function):
         return MISSING
     values.prepare(r, (), cut=True)
@@ -74,7 +74,7 @@ def sized_by_values(r: Recording, function: Any, args: Sequence[Any], kwargs: di
 def with_floats(
     r: Recording, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, draws: bool
 ) -> Any:
-    """In place of the ``result`` that the present values of its scalars give. Each call checks that they decide no more."""
+    """In place of the ``result`` that its scalars give now. Each call checks that they decide only the values."""
     given, fakes = list(tensors_in((args, kwargs))), list(tensors_in(result))
     if not name_of(function) or not _is_new(result, given) or set(settings.differing(r)) - {torch.is_grad_enabled}:
         return MISSING

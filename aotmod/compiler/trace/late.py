@@ -70,7 +70,7 @@ class Schedule:
             self._add("compute", self._definitions.pop(name), place, name)
 
     def fields(self, parts: Any) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        """The build symbols, the sources of the inputs, and the plan's fields. ``parts`` holds the computations' keys."""
+        """The build symbols, the sources of the inputs, and the plan's fields. ``parts`` are computations' keys."""
         made = [slot for draft in self._drafts for slot in draft.results]
         given = set(made)
         taken = dict.fromkeys(slot for draft in self._drafts for slot in draft.slots if slot not in given)
