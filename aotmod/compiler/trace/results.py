@@ -22,7 +22,7 @@ Recipe = list[Any]
 
 
 class Results:
-    """``["tensor", n]`` stands for ``tensors[n]``, ``["late", n]`` for ``late[n]``, and ``["expr", e]`` for a number."""
+    """``["tensor", n]`` stands for ``tensors[n]``, ``["late", n]`` for ``late[n]``, ``["expr", e]`` for a number."""
 
     def __init__(self, r: Recording, result: Any) -> None:
         self.r = r
