@@ -150,7 +150,7 @@ def test_trace_lifts_every_tensor_and_builds_nothing():
 
 
 def test_trace_refuses_what_cannot_be_a_graph():
-    with pytest.raises(aotmod.CompileError, match="branches on a tensor's value"):
+    with pytest.raises(aotmod.CompileError, match="more than one graph: .*test_api.py"):
         aotmod.trace(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
 
 

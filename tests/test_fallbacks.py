@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import logging
 import os
 import random
 import threading
@@ -18,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import aotmod
 from helpers import close, compile, counts, lenient
 
-X, LOGGER = torch.tensor([1.0, 2.0]), logging.getLogger("tests")
+X = torch.tensor([1.0, 2.0])
 OUTSIDE, TOTAL, TICKS, LOCK = [], 0, itertools.count(), threading.Lock()
 ARRAY, LONG, LABS = np.ones(2, np.float32), [0.0] * 5000, ctypes.CDLL(None).labs
 
@@ -46,19 +45,19 @@ def count_under_lock(x):
 
 def swallow_everything(x):
     try:
-        return x * x.sum().item()
+        return x * zlib.adler32(b"a")
     except BaseException:
         return x * 0
 
 
 CAUSES = {
-    "draws a Python or NumPy random number": [lambda x: x * random.random(), lambda x: x * np.random.rand()],
-    "prints": [lambda x: print("hello") or x],
-    "branches on a tensor's value": [lambda x: x if x.sum() > 0 else -x],
-    "reads a tensor's value": [lambda x: x * x.tolist()[0], swallow_everything],
-    "size depends on values": [lambda x: x[x > 1]],
+    "random number that aotmod cannot draw again": [
+        lambda x: x * random.choice([1, 2]),
+        lambda x: x * np.random.rand(2)[0],
+    ],
+    "calls zlib.adler32": [swallow_everything],
+    "looks into a text": [lambda x: x * len(f"{x}")],
     "calls time.time": [lambda x: x + (time.time() < 0)],
-    "calls logging.error": [lambda x: LOGGER.error("hello") or x],
     "calls zlib.crc32": [lambda x: x * zlib.crc32(b"a")],
     "calls .*CFuncPtr|calls .*labs": [lambda x: x * LABS(-2)],
     "calls _?io.open": [lambda x: open(os.devnull).close() or x],
@@ -112,11 +111,11 @@ def test_a_fallback_ends_when_its_cause_does():
 
         def forward(self, x, scale):
             if self.debug:
-                print(scale)
+                time.sleep(scale * 0)
             return x * scale
 
     layer = lenient(Debugged())
-    with pytest.warns(aotmod.EagerFallbackWarning, match="prints"):
+    with pytest.warns(aotmod.EagerFallbackWarning, match="time.sleep"):
         for step in range(40):
             layer(X, step + 0.5)
     layer.debug = False
@@ -148,13 +147,13 @@ def test_siblings_do_not_repeat_a_failed_trace():
     class Routed(nn.Linear):
         def forward(self, x, history):
             history[self.index] = x = super().forward(x) * self.scale
-            return x if x.sum() > self.index else -x
+            return x if time.time() > self.index else -x
 
     layers = [Routed(2, 2) for _ in range(12)]
     for index, layer in enumerate(layers):
         layer.index, layer.scale = index, 1 / (index + 1)
     twins = [lenient(layer) for layer in layers]
-    with pytest.warns(aotmod.EagerFallbackWarning, match="branches"):
+    with pytest.warns(aotmod.EagerFallbackWarning, match="time.time"):
         for twin, layer in zip(twins, layers):
             close(twin(X, {}), layer(X, {}))
     assert aotmod.stats().traces == 1 and aotmod.stats().eager_calls == 12
@@ -168,7 +167,7 @@ def test_the_limit_counts_graph_nodes_and_not_calls():
 
     close(compile(idle)(X), X + 1)
     with pytest.raises(aotmod.CompileError, match="limit of 2000 operations"), torch.no_grad():
-        compile(nn.GRU(2, 2, num_layers=4, bidirectional=True))(torch.ones(30, 1, 2))
+        compile(lambda x: [x.sin() for _ in range(2500)])(X)
     assert counts()[1] == 1
 
 

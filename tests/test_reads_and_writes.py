@@ -258,9 +258,9 @@ def test_the_rank_is_guarded():
 def test_a_setting_that_forward_changes_is_put_back_when_the_trace_fails():
     def failing(x):
         with torch.no_grad(), torch.autocast("cpu"), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-            return x.sum().item()
+            return x.data_ptr()
 
-    with pytest.raises(aotmod.CompileError, match="reads a tensor's value"):
+    with pytest.raises(aotmod.CompileError, match="reads a tensor's memory"):
         compile(failing)(X)
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and torch.backends.cuda.flash_sdp_enabled()
 

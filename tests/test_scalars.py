@@ -74,7 +74,7 @@ def test_a_changing_float_gives_eagers_dtypes_and_bits(dtype, shape):
         close(got, wanted, tolerance=0)
         assert torch.equal(got[0].signbit(), wanted[0].signbit())
     is_input = dtype is not torch.int32 and (shape or dtype is not torch.bfloat16)
-    assert counts()[0] == (2 if is_input else 7)
+    assert counts()[0] == (2 if is_input else 3)  # after three values the operator leaves the graph
 
 
 def test_an_error_in_its_arithmetic_is_eagers():
