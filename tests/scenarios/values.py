@@ -163,7 +163,7 @@ def printing_and_logging(compile):
     def body(self, x):
         print("rows", x.shape[0], f"{x.mean():.2f}")
         log.warning("largest %.2f", x.max())
-        warnings.warn("an old option", FutureWarning)
+        warnings.warn("an old option", FutureWarning, stacklevel=1)
         return self.proj(x)
 
     m = compile(_Layer(body))

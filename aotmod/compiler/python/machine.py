@@ -87,7 +87,7 @@ class Machine:
         if kind is Native:
             return callee.function(*args, **kwargs)
         if model := self.model(callee):
-            if self.overlay.has_texts and not any(callee is known for known in _TAKE_TEXTS):
+            if self.overlay.has_texts and not _takes_texts(callee, args):
                 args, kwargs = tuple(map(self._fixed, args)), {name: self._fixed(v) for name, v in kwargs.items()}
             return model(self, *args, **kwargs)
         if kind is types.FunctionType:
@@ -186,6 +186,12 @@ class Machine:
             names = {name: function.__globals__.get(name) for name in ("__name__", "__package__", "__file__")}
             self._scopes[id(function)] = {**names, HOOK: self._hook(self, function, read_globals)}
         return self._scopes[id(function)]
+
+
+def _takes_texts(callee: Any, args: Sequence[Any]) -> bool:
+    """An exception only holds its message."""
+    cls = args and (args[0] if issubclass(type(args[0]), type) else type(args[0]))
+    return any(callee is known for known in _TAKE_TEXTS) or (bool(args) and issubclass(cls, BaseException))  # type: ignore[arg-type]
 
 
 def _unbound(native: Any) -> Any:

@@ -62,6 +62,12 @@ def _print(m: Machine, /, *args: Any, **options: Any) -> None:
     say(m, m.course.caller(), builtins, "print", tuple(_shown(m, arg) for arg in args), named)
 
 
+@models.of(logging.getLogger)
+def _logger(m: Machine, name: Any = None) -> Any:
+    """Like an import, it happens once in a process, whoever asks first."""
+    return m.ask_again(m.reads.by_name(logging.getLogger), [name], {})  # type: ignore[arg-type]
+
+
 @models.of(logging.Logger.isEnabledFor)
 def _is_enabled(m: Machine, logger: Any, level: Any) -> Any:
     if (read := m.outside.read_of(logger)) is None:
