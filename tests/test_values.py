@@ -163,7 +163,9 @@ def test_what_a_call_says_comes_once_and_in_order(capsys, caplog):
             warnings.simplefilter("always")
             for value in (1.0, -2.0, 3.0, -4.0):
                 function(torch.full((2,), value))
-        places = [(r.getMessage(), r.lineno) for r in caplog.records] + [(str(w.message), w.lineno) for w in caught]
+        places = [(r.getMessage(), r.lineno) for r in caplog.records if r.name == "talk"] + [
+            (str(w.message), w.lineno) for w in caught
+        ]
         seen.append((capsys.readouterr().out, places))
     assert seen[0] == seen[1] and counts()[0] == 2
 
