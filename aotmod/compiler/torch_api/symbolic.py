@@ -42,7 +42,7 @@ class _Env(ShapeEnv):
     hints: dict[Any, int]
     counts: dict[Any, int]  # their hints, in the order in which they are learned
     is_oblivious = True
-    allow_scalar_outputs = allow_dynamic_output_shape_ops = False  # type: ignore[assignment]
+    allow_scalar_outputs = allow_dynamic_output_shape_ops = False
 
     def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
         """Where torch has a way that is right for any size, a count of 0 or 1 takes it too, with no guard."""

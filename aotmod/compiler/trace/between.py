@@ -63,8 +63,8 @@ def sized_by_values(r: Recording, function: Any, args: Sequence[Any], kwargs: di
         size = [n if _is_known(n) else r.symbols.add_count(hint, is_size=True) for n, hint in zip(known, real.shape)]
         layouts.append((size, memory_order(real.stride()) if min(real.shape, default=0) > 1 else None))
     outputs = _link(r, function, args, kwargs, reals, layouts, r.draws > draws)
-    for output, (size, _), fake in zip(outputs, layouts, fakes or [None] * len(outputs)):
-        if dims := [dim for dim in range(len(size)) if fake is None or not _is_known(fake.shape[dim])]:
+    for index, (output, (size, _)) in enumerate(zip(outputs, layouts)):
+        if dims := [dim for dim in range(len(size)) if not (fakes and _is_known(fakes[index].shape[dim]))]:
             source = Source()
             name = source.of(output)
             source.link(r, "call", f"[{', '.join(f'{name}.shape[{dim}]' for dim in dims)}]", [size[d] for d in dims])

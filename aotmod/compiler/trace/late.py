@@ -40,7 +40,7 @@ class Schedule:
             ]
             self._drafts.append(draft._replace(slots=[self._slot(s, draft) for s in draft.slots], results=results))
             if learned := {key for kind, key in results if kind == NUMBER}:
-                self._known |= learned
+                self._known.update(map(str, learned))
                 self._catch_up(draft.place)
 
     def _slot(self, slot: Slot, draft: Draft) -> Slot:

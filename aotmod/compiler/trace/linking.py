@@ -68,7 +68,7 @@ class Linker:
 
     def _note_updates(self, tensors: Tensors, tracked: bool = False) -> None:
         """By the last link."""
-        owners = (self._owners[storage_id(tensor)][0][1] for tensor in tensors)
+        owners: list[Any] = [self._owners[storage_id(tensor)][0][1] for tensor in tensors]
         self._links[-1] = self._links[-1]._replace(updates=tuple((s, tracked) for s in owners if s[0] == INPUT))
 
     def _define(self, tensors: Tensors, slots: list[Slot]) -> None:

@@ -264,7 +264,8 @@ def _without_masks(r: Recording, tensor: torch.Tensor, index: Any, value: Any) -
     if not (torch.is_tensor(value) and value.requires_grad and any(map(_is_mask, parts))):
         return index
     widths = [part.dim() if _is_mask(part) else int(part is not None and part is not ...) for part in parts]
-    dim, found = 0, []
+    found: list[Any] = []
+    dim = 0
     for part, width in zip(parts, widths):
         if _is_mask(part) and tuple(part.shape) != tuple(tensor.shape[dim : dim + width]):
             r.m.course.end(IndexError("the shape of a mask does not match the tensor's"))

@@ -114,7 +114,7 @@ def _elements(r: Recording, tensor: torch.Tensor, template: str) -> list[Any]:
 
 def _stand_in(r: Recording, value: int | float) -> Any:
     is_count = type(value) is int and abs(value) < 2**62
-    return r.symbols.add_count(value, is_size=False) if is_count else Scalar(r.shapes.scalars, value, None)
+    return r.symbols.add_count(int(value), is_size=False) if is_count else Scalar(r.shapes.scalars, value, None)
 
 
 def count_of(r: Recording, number: Scalar) -> Any:

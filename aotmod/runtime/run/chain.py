@@ -40,7 +40,10 @@ class Chain:
         )
         draws = any(computation.random for computation in computations) or "torch" in plan.generators
         devices = [torch.device(name) for name in sorted({d for c in computations for d in c.accelerators()})]
-        generators = [*[torch.device("cpu"), *devices] * draws, *(name for name in plan.generators if name != "torch")]
+        generators: list[Any] = [
+            *[torch.device("cpu"), *devices] * draws,
+            *(name for name in plan.generators if name != "torch"),
+        ]
         self.is_random, self.random_state = bool(generators), functools.partial(randomness.states, generators)
         self.has_effects = any(sealed.has_effects(g) for c in computations for g in (c.graph, *c.steps.values()))
         self.is_native = all(executable.is_native for executable in parts.values())
