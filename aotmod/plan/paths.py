@@ -97,6 +97,7 @@ STEPS = {
     "source": Step("source_digest({1})", "source({2})"),
     "id": Step("id({0})"),
     "plain": Step("is_plain_tensor({0})"),
+    "autograd": Step("autograd_role({0})", "autograd({0})"),
     "rules": Step("operator_rules({0})[1]", "rules({0})"),
     "itself": Step("{0}"),
     "nothing": Step("None"),

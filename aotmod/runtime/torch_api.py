@@ -202,3 +202,26 @@ def node_called(name: str) -> Any:
     function: Any = type(name, (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
     function._backward_cls.__name__ = name
     return function.apply
+
+
+_SPENT = "Trying to backward through the graph a second time, or after a tensor that it needs has been overwritten."
+
+
+def spent(tensor: torch.Tensor) -> torch.Tensor:
+    """As a loss is after its backward: it requires grad, and a further backward raises."""
+    if not torch.is_grad_enabled():
+        return torch.enable_grad()(spent)(tensor)
+    return _C._functions.DelayedError(_SPENT, 1)(tensor.detach().requires_grad_())
+
+
+def autograd_role(tensor: Any) -> str:
+    """Whether it is a leaf, and whether anything but plain accumulation awaits its gradient."""
+    if not tensor.is_leaf:
+        return "hooked result" if tensor._backward_hooks or tensor.retains_grad else "result"
+    is_hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    if not is_hooked and tensor._use_count() > 1 and tensor.requires_grad:  # its accumulator may be alive
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+        for handle in (node.register_hook(id), node.register_prehook(id)):
+            is_hooked = is_hooked or len(handle.hooks_dict_ref()) > 1  # type: ignore[arg-type]
+            handle.remove()
+    return "hooked leaf" if is_hooked or tensor.grad_dtype is not tensor.dtype else "leaf"

@@ -170,7 +170,13 @@ class DictShadow(Shadow):
         yield from super().effects()
         if not self.refilled:
             yield from (("delitem", self.read, key) for key in self._removed.values())
-            yield from (("setitem", self.read, *entry) for entry in self._stored.values())
+            yield from (("setitem", self.read, *entry) for entry in self._stored.values() if not self._is_back(*entry))
+
+    def _is_back(self, key: Any, value: Any) -> bool:
+        """Whether an entry has been given the very proxy that was read from it."""
+        if type(key) is not str or key in self._removed or not self.host.is_proxy(value):
+            return False
+        return self.outside.read_of(value) == self.reads.take(self.read, "item", key)
 
     def _read_all(self) -> Any:
         if type(self.real) is self.base and is_constant(tuple(self.real)):

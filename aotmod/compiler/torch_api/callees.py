@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import types
 from typing import Any
 
 import torch
+import torch._dynamo
+from torch.optim import optimizer
 
 from ...runtime.torch_api import OPERATOR_TYPES
 
@@ -18,6 +21,11 @@ LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverlo
 MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"training"}
 BACKWARD_HOOK_SETUP = torch.utils.hooks.BackwardHook.setup_input_hook
 HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+STEP_COUNT, DEFAULT_KERNELS = optimizer._get_value, optimizer._default_to_fused_or_foreach
+GROUP_TENSORS = _C._group_tensors_by_device_and_dtype
+FOR_EACH = {
+    name.removeprefix("_foreach_"): value for name, value in vars(torch).items() if name.startswith("_foreach_")
+}
 set_grad_enabled = _C._set_grad_enabled
 
 _PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -32,10 +40,11 @@ IN_STATE = (
     *(_C._get_tracing_state, _C._is_tracing, _C._are_functorch_transforms_active, _C._get_deterministic_algorithms),
     *(_C._is_torch_function_enabled, _C._is_torch_function_mode_enabled, _C._len_torch_function_stack),
 )
-# These change only what is cached or logged.
+# These change only what is cached or logged, or serve other compilers.
 NO_EFFECT = (
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting, torch.clear_autocast_cache),
-    *(torch.set_autocast_cache_enabled, _C._log_api_usage_once),
+    *(torch.set_autocast_cache_enabled, _C._log_api_usage_once, torch._dynamo.graph_break),
+    *(check for name, check in vars(optimizer.Optimizer).items() if name.endswith("_graph_capture_health_check")),
 )
 _GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(is|has)_?\w+|_\w+_get(DeviceCount|Device|CompiledVersion|Accelerator)")
 
@@ -105,3 +114,12 @@ def is_function_apply(callee: Any) -> bool:
     """Whether it is ``Function.apply``: the Python function, or in later versions, the native class method."""
     stored = (vars(cls).get("apply") for cls in torch.autograd.Function.__mro__)
     return any(callee is getattr(method, "__func__", method) for method in stored if method)
+
+
+# The globals of the functions that torch.func returns, by the id of their code. Each holds the user's as `func`.
+TRANSFORMED = {
+    id(code): inspect.unwrap(transform).__globals__
+    for transform in (torch.vmap, torch.func.grad, torch.func.grad_and_value, torch.func.jacrev, torch.func.jacfwd)
+    for code in inspect.unwrap(transform).__code__.co_consts
+    if type(code) is types.CodeType and "func" in code.co_freevars
+}

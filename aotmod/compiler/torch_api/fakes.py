@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -17,6 +19,7 @@ READERS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.defau
 NO_KERNEL = fake_tensor.UnsupportedOperatorException
 PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
+without_transforms = temporarily_clear_interpreter_stack
 without_function_modes = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 
@@ -74,3 +77,25 @@ def bind_to_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     """An operator's arguments with their defaults filled in: the positional, and the keyword-only."""
     op = getattr(op, "_opoverload", op)
     return torch._library.utils.fill_defaults(getattr(op, "default", op)._schema, args, kwargs)
+
+
+def latest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+@contextlib.contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    api: Any = torch._C._autograd
+    stack = []
+    while hooks := api._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        api._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            api._push_saved_tensors_default_hooks(*hooks)

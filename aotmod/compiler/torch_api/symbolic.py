@@ -114,6 +114,13 @@ class Symbols:
         with self.mode:
             return torch.empty_strided(size, stride, dtype=dtype, device=device)
 
+    def dense(self, size: Sequence[Any], order: list[int] | None, dtype: torch.dtype, device: Any) -> torch.Tensor:
+        """With its dimensions in this order in memory."""
+        stride, step = [0] * len(size), 1
+        for dim in reversed(order or range(len(size))):
+            stride[dim], step = step, step * size[dim]
+        return self.tensor(size, stride, dtype, device)
+
     def recompute(self, number: Any) -> Any:
         """The same number, computed from the symbols, so that a graph which is being recorded learns how."""
         return sympy_interp(_PythonArithmetic, dict(zip(self.hints, self.values)), expression(number))

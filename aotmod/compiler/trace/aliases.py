@@ -10,7 +10,7 @@ import torch
 from ...runtime.run.layout import is_dense
 from ...runtime.torch_api import storage_id
 from ..torch_api import fakes, symbolic
-from .functions import autograd_nodes, count_user_backwards
+from .nodes import autograd_nodes, count_user_backwards
 from .recording import Recording
 
 Owners = Mapping[int, tuple[list[Any], torch.Tensor]]  # by storage: a recipe for its owner, and the owner

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +14,12 @@ from ..graph import portable
 from ..python.following import InnerReads
 from ..python.run import run
 from ..torch_api import symbolic
-from . import capturing, checkpoints, functions, guards, settings
+from . import capturing, checkpoints, functions, guards, leaves, settings
 from .aliases import Aliases
 from .choices import Traced
 from .inputs import is_input_node
 from .linking import Linker
+from .nodes import autograd_nodes
 from .pieces import Stretch
 from .recording import Recording
 from .results import Results
@@ -47,10 +47,8 @@ class Attempt:
 
     def run(self) -> Traced:
         r = self.r
-        # The fakes keep these hooks where no garbage collector looks, so they must not lead to the user's objects.
-        with torch.autograd.graph.saved_tensors_hooks(functools.partial(_note_saved, r.saved), lambda t: t):
-            with settings.kept(r):
-                result = run(r.m)
+        with torch.autograd.graph.saved_tensors_hooks(r.saves.pack, lambda t: t), settings.kept(r):
+            result = run(r.m)
         self.ran = True
         results = Results(r, result)
         self._find_updates()
@@ -103,12 +101,19 @@ class Attempt:
                     self.copied.append(read)
 
     def _check_autograd(self, outputs: list[torch.Tensor]) -> None:
-        outputs = [output for output in outputs if output.grad_fn is not None]
-        if outputs and not self.r.grad_mode:
-            self.r.refuse("records gradients although grad mode is off")
+        r, spent = self.r, self.r.saves.spent_among(outputs)
+        if not r.inner_leaves.keys().isdisjoint(map(id, outputs)):
+            leaves.link_all(r)
+        outputs = [output for output in outputs if output.grad_fn is not None and id(output) not in spent]
+        if outputs and not r.grad_mode:
+            r.refuse("records gradients although grad mode is off", "Detach what it returns.")
+        for output in outputs if r.inner_leaves else ():  # no graph would make it require grad
+            ends = (getattr(node, "variable", None) for node in autograd_nodes([output]) if is_input_node(node))
+            if r.inner_leaves.keys() >= set(map(id, ends)):
+                leaves.link_all(r)
         for entry in self.inputs.values():
             if entry.promoted:  # sound only if every output would require grad without it
-                behind = (functions.autograd_nodes([output], entry.fake.grad_fn) for output in outputs)
+                behind = (autograd_nodes([output], entry.fake.grad_fn) for output in outputs)
                 if not all(any(map(is_input_node, nodes)) for nodes in behind):
                     self.r.demote()
 
@@ -121,7 +126,8 @@ class Attempt:
             outputs += [*aliases.take(results.tensors), *(self.inputs[read].fake for read in self.copied)]
         self._check_autograd(outputs)
         user_backwards = functions.record_backwards(r, outputs)
-        tape, copied = Stretch(r.tapes[0].entries, []), list(map(sources.index, self.copied))
+        tape = Stretch(r.tapes[0].entries, [], spent=r.saves.spent_among(results.tensors))
+        copied = list(map(sources.index, self.copied))
         captured = capturing.capture_stretch(r, tape, inputs, copied, results.tensors, aliases)
         r.limit(capturing.forward_size(captured))
         arguments = {index for index, source in enumerate(sources) if r.is_argument(source)}
@@ -142,7 +148,7 @@ class Attempt:
         functions.record_backwards(r, [*ends, *r.pieces.used()])
         self.copied, self.mutated = [], [read for read, entry in r.inputs.items() if runtime_api.version(entry.fake)]
         self.linking = True
-        r.saved -= r.updated_data  # no version would show their update
+        r.saves.storages -= r.updated_data  # no version would show their update
         symbols, sources, linked = Linker(r, [*results.tensors, *results.late]).link()
         self.linking = False
         fields.update(linked, layers=r.pieces.layers, generators=sorted(r.generators))
@@ -169,11 +175,6 @@ class Attempt:
         if recipe[0] == "expr":
             return ["expr", recipe[1].name if type(recipe[1]) is Scalar else self.r.shapes.to_python(recipe[1])]
         return [self._finish(part, tensors) for part in recipe]
-
-
-def _note_saved(storages: set[int], tensor: torch.Tensor) -> torch.Tensor:
-    storages.add(runtime_api.storage_id(tensor))
-    return tensor
 
 
 def _example(results: Results) -> list[Any] | None:

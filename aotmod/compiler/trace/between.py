@@ -17,7 +17,7 @@ from ...runtime.run import graphs
 from ...runtime.run.layout import memory_order
 from ..torch_api import symbolic
 from . import reality, settings, values
-from .pieces import Called
+from .pieces import EVERYTHING, Called
 from .recording import Recording
 from .tape import Tensors, tensors_in
 from .values import Source
@@ -105,21 +105,17 @@ def _link(
     r: Recording, function: Any, args: Any, kwargs: Any, models: Tensors, layouts: list[tuple[Any, Any]], draws: bool
 ) -> Tensors:
     """Fakes for its results: dense, each with its sizes in its order of dimensions, and otherwise like its model."""
-    source, outputs = Source(), []
+    source = Source()
     try:
         expression = source.call(name_of(function), args, kwargs)
     except NotConstant as error:
         r.refuse(f"passes a {error.args[0].__name__} to {name_of(function)}, which runs outside the graph")
     if r.grad_mode and not torch.is_grad_enabled():  # a link runs in the grad mode of the whole call
         expression = f"torch.no_grad()(lambda: {expression})()"
-    for model, (size, order) in zip(models, layouts):
-        stride, step = [0] * len(size), 1
-        for dim in reversed(order or range(len(size))):
-            stride[dim], step = step, step * size[dim]
-        outputs.append(r.symbols.tensor(size, stride, model.dtype, model.device))
+    outputs = [r.symbols.dense(*layout, model.dtype, model.device) for model, layout in zip(models, layouts)]
     if differentiable := [index for index, model in enumerate(models) if model.requires_grad]:
         with r.symbols.faking():
-            outputs = list(Called.apply(outputs, differentiable, *tensors_in(source.operands)))
+            outputs = list(Called.apply(outputs, differentiable, EVERYTHING, *tensors_in(source.operands)))
     source.link(r, "call", f"laid_out({expression}, {', '.join(str(order) for _, order in layouts)})", outputs)
     r.generators |= {"torch": None} if draws else {}
     return outputs

@@ -26,7 +26,9 @@ def capture_stretch(
         replay = r.replay([entry.fake for entry in inputs], given)
         with settings.restored(r):
             replay.run(Tape([*stretch.settings, *stretch.entries]))
-        return [*aliases.take(replay.value(tensors)), *(given[index] for index in copied)]
+        taken = zip(aliases.take(replay.value(tensors)), aliases.outputs)
+        outputs = [output.detach() if id(tensors[index]) in stretch.spent else output for output, (index, _) in taken]
+        return [*outputs, *(given[index] for index in copied)]
 
     with r.symbols.faking():
         fakes = [entry.new_fake(r.shapes) for entry in inputs]
@@ -56,7 +58,7 @@ def complete_backward(
             position
             for position, index in enumerate(captured.inputs)
             if index in may_change and position not in computation.mutated
-            if storage_id(inputs[index].fake) not in r.saved
+            if storage_id(inputs[index].fake) not in r.saves.storages
         ]
 
 

@@ -26,8 +26,7 @@ def call(r: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return m.call(function, *args, **kwargs)
     if reentrant:  # it gives no gradients at all, unless one of its arguments requires them
-        r.asked_requires_grad = True
-        r.demote()
+        r.ask_requires_grad()
         if not any(m.host.is_proxy(arg) and arg.requires_grad for arg in args):
             settings.change(r, callees.set_grad_enabled, False)
             result = m.call(function, *args)

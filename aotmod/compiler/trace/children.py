@@ -15,7 +15,7 @@ from torch import nn
 
 from ...plan import paths
 from ...plan.constants import MISSING
-from ...plan.model import TensorRead, TensorSpec
+from ...plan.model import Computation, TensorRead, TensorSpec
 from ...plan.paths import Call
 from ...runtime import torch_api as runtime_api
 from ...runtime.call import effect_source
@@ -207,13 +207,22 @@ class _Application:
         outputs = list(map(self._fake, self.traced.outputs))
         if computation.differentiable:
             with r.symbols.faking():
-                outputs = list(Called.apply(outputs, computation.differentiable, *given))
+                outputs = list(
+                    Called.apply(outputs, computation.differentiable, functools.partial(_reach, computation), *given)
+                )
         torch.autograd.graph.increment_version([given[index] for index in computation.mutated])
         r.pieces.computations[plan.build] = computation
         r.draws += computation.random
         r.pieces.layers.setdefault(plan.build, []).append(r.m.reads.label(r.m.outside.read_of(self.call.owner) or 0))
         r.pieces.add(Linked(plan.build, [*(self.scope[name] for name in plan.build_symbols), *given], outputs))
         return outputs
+
+
+def _reach(computation: Computation, outputs: list[int]) -> list[int]:
+    graph, first = computation.graph, len(computation.graph.hints) + computation.input_count
+    live = graphs.stemming_from(graph, (first + computation.differentiable.index(output) for output in outputs))
+    gradients = graph.outputs[computation.output_count :]
+    return [index for index, gradient in enumerate(gradients) if live.intersection(graphs.references(gradient))]
 
 
 class _Replay:

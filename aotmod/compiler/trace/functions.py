@@ -20,24 +20,9 @@ from ..python import protocols
 from ..torch_api import fakes, fx
 from . import operators, settings
 from .inputs import is_input_node
-from .pieces import is_call_node
+from .nodes import autograd_nodes, count_user_backwards
 from .recording import Recording
 from .tape import Replay, Tape, Tensors, tensors_in
-
-
-def autograd_nodes(tensors: Sequence[torch.Tensor], *stops: Any) -> Iterator[Any]:
-    """The autograd graph behind some tensors, back to the inputs."""
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None, *stops}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += [] if is_input_node(node) else [following for following, _ in node.next_functions]
-
-
-def count_user_backwards(nodes: Iterable[Any]) -> int:
-    return sum(isinstance(node, fakes.PythonNode) and not (is_input_node(node) or is_call_node(node)) for node in nodes)
 
 
 def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tensor] = ()) -> int:

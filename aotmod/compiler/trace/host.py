@@ -28,7 +28,20 @@ from ..python.reads import Reads
 from ..python.run import make_machine
 from ..python.texts import Text
 from ..torch_api import callees, fakes, symbolic
-from . import checkpoints, functions, inputs, operators, scalars, scan, settings, values
+from . import (
+    checkpoints,
+    functions,
+    gradients,
+    inputs,
+    leaves,
+    operators,
+    optimizers,
+    scalars,
+    scan,
+    settings,
+    transforms,
+    values,
+)
 from .children import Children, TraceInside
 from .choices import Choices
 from .recording import Recording
@@ -169,7 +182,7 @@ class _TensorHost(Host):
         return self.r.attributes.setdefault(id(proxy), (proxy, {}))[1]
 
     def field(self, proxy: Any, name: str, *value: Any) -> Any:
-        return operators.field(self.r, proxy, name, *value)
+        return leaves.field(self.r, proxy, name, *value)
 
     def model(self, callee: Any) -> Callable[..., Any] | None:
         if model := _MODELS.get(id(callee)) or _find(callee):
@@ -195,7 +208,9 @@ def _find(callee: Any) -> Callable[..., Any] | None:
     owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
     if callees.is_operator(callee):
         is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
-        return _bound(functions.call_operator if is_registered else operators.operate, callee)
+        return _bound(functions.call_operator if is_registered else leaves.operate, callee)
+    if type(callee) is types.FunctionType and id(callee.__code__) in callees.TRANSFORMED:
+        return _bound(transforms.call, callee)
     if generator := _generator_of(callee):
         return lambda r, /, *args, **kwargs: values.draw(r, generator, callee.__name__, args, kwargs)
     if id(callee) in callees.SETTERS:
@@ -248,7 +263,7 @@ def _make_size(r: Recording, sizes: Any = ()) -> torch.Size:
 
 
 def _variable(r: Recording, data: Any, requires_grad: Any = False) -> Any:
-    return operators.operate(r, torch.Tensor.requires_grad_ if requires_grad else torch.Tensor.detach, data)
+    return leaves.require(r, operators.operate(r, torch.Tensor.detach, data), requires_grad)
 
 
 def _has_torch_function(r: Recording, *args: Any) -> bool:
@@ -285,6 +300,13 @@ _MODELS: dict[int, Callable[..., Any]] = {
     **{id(function): lambda r, *args: 0 for function in callees.NO_EFFECT},
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
     **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
+    **optimizers.MODELS,
+    id(torch.Tensor.backward): gradients.tensor_backward,
+    id(torch.autograd.backward): gradients.backward,
+    id(torch.autograd.grad): gradients.grad,
+    id(torch.Tensor.requires_grad_): leaves.require,
+    id(torch.func.jvp): transforms.jvp,
+    id(torch.func.vjp): transforms.vjp,
     id(torch.nn.Module.__call__): _call_module,
     id(torch.Size): _make_size,
     id(round): _round,

@@ -14,6 +14,7 @@ from .shapes import Shapes, late_names
 
 Slot = tuple[int, Any]  # a number by its expression or name, an input by its source, or a result by its position
 NUMBER, INPUT, RESULT = range(3)
+_CANNOT_RAISE = re.compile(r"-?\(?[\w.-]+\)?( [-+*] \(?[\w.-]+\)?| / [1-9][\d.]*)?")
 
 
 class Draft(NamedTuple):
@@ -67,7 +68,8 @@ class Schedule:
             name = next((name for name, text in self._definitions.items() if late_names(text) <= self._known), None)
             if name is None:
                 return
-            self._add("compute", self._definitions.pop(name), place, name)
+            text = self._definitions.pop(name)
+            self._add("call" if _CANNOT_RAISE.fullmatch(text) else "compute", text, place, name)
 
     def fields(self, parts: Any) -> tuple[list[Any], list[Any], dict[str, Any]]:
         """The build symbols, the sources of the inputs, and the plan's fields. ``parts`` are computations' keys."""

@@ -13,13 +13,15 @@ from typing import Any
 import torch
 
 from ...plan.constants import is_constant
+from ...runtime.run.links import FLAGS
 from ...runtime.torch_api import storage_id, version
 from ..graph.capture import Captured
 from ..torch_api import symbolic
-from . import capturing, functions
+from . import capturing
 from .aliases import Aliases
 from .inputs import Input
 from .late import INPUT, NUMBER, RESULT, Draft, Schedule, Slot
+from .nodes import autograd_nodes, count_user_backwards
 from .pieces import Linked, Stretch
 from .recording import Recording
 from .scalars import Scalar
@@ -36,6 +38,8 @@ class Linker:
         self._links: list[Draft] = []
         self._count = self._nodes = 0
         self._tracked: set[int] = set()  # the storages that autograd has seen updated
+        self._flags: dict[int, bool] = {}  # by id: the `requires_grad` that a link has last set
+        self._frozen = {id(p.operands[0]) for p in r.pieces.list if isinstance(p, Linked) and p.operation == "freeze"}
         self._captured: dict[Any, tuple[Captured, str]] = {}
 
     def link(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
@@ -57,6 +61,9 @@ class Linker:
             self._links.append(Draft(piece.operation, slots, numbers, piece.source, piece.place))
             return
         self._define(piece.results, self._add(piece.operation, slots, len(piece.results), piece.source, piece.place))
+        if piece.operation in FLAGS:
+            self._flags[id(piece.operands[0])] = FLAGS[piece.operation]
+            self._note_updates(piece.operands, tracked=True)
         if computation := self.r.pieces.computations.get(piece.operation):
             self._note_updates([piece.operands[len(computation.graph.hints) + index] for index in computation.mutated])
 
@@ -81,7 +88,7 @@ class Linker:
             return NUMBER, value.name if type(value) is Scalar else symbolic.expression(value)
         if (birth := self.r.pieces.births.get(id(value))) and (
             _expressions(*birth.size, *birth.stride) != _expressions(*value.shape, *value.stride())
-            or birth.requires_grad > value.requires_grad
+            or (birth.requires_grad > value.requires_grad and id(value) not in self._frozen)
         ):
             self.r.refuse("changes the shape of a tensor in place, across a repeated layer or a read of a value")
         return self._slots[id(value)]
@@ -90,7 +97,9 @@ class Linker:
         """As the stretch that is being linked found it."""
         kind, source = self._slot(fake)
         at_first = self.r.inputs[source] if kind == INPUT else self.r.pieces.births[id(fake)]
-        requires_grad = at_first.requires_grad or (storage_id(fake) in self._tracked and fake.requires_grad)
+        requires_grad = self._flags.get(id(fake), at_first.requires_grad) or (
+            storage_id(fake) in self._tracked and fake.requires_grad
+        )
         return Input(fake, list(fake.shape), list(fake.stride()), requires_grad, False, fake)
 
     def _stretch(self, stretch: Stretch, exported: Tensors) -> None:
@@ -142,13 +151,14 @@ class Linker:
                 [(e.size, e.stride, e.fake.dtype, e.fake.device, e.requires_grad) for e in inputs],
                 [(e.function, e.args, e.kwargs, e.results, e.tags) for e in (*stretch.settings, *stretch.entries)],
                 [[(exported[index], how) for index, how in aliases.outputs], copied, may_change],
+                [id(tensor) in stretch.spent for tensor in exported],
             ]
         )
         if signature not in self._captured:
             captured = capturing.capture_stretch(r, stretch, inputs, copied, exported, aliases)
             ends = [*taken, *(inputs[index].fake for index in copied)]
             starts = (entry.fake.grad_fn for index, entry in enumerate(inputs) if index not in copied)
-            user_backwards = functions.count_user_backwards(functions.autograd_nodes(ends, *starts))
+            user_backwards = count_user_backwards(autograd_nodes(ends, *starts))
             capturing.complete_backward(r, captured, inputs, user_backwards, may_change)
             self._captured[signature] = captured, (key := captured.computation.key())
             self._nodes += 0 if key in r.pieces.computations else capturing.forward_size(captured)

@@ -24,20 +24,31 @@ def is_open(value: Any) -> bool:
     return type(value) is Scalar and not value.is_fixed
 
 
+def _is_number(tensor: torch.Tensor) -> bool:
+    """Whether an operator would take its value, in place of a number."""
+    return not (tensor.dim() or tensor.requires_grad or tensor.is_complex())
+
+
 def call(
     r: Recording, operate: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The result by way of such a form, or MISSING if there is none."""
     name, tensors = getattr(function, "__name__", ""), [arg for arg in args if type(arg) is fakes.FakeTensor]
-    if not tensors or not any(map(is_open, (*args, *kwargs.values()))):
+    factor = _FACTORS.get(name.removesuffix("_"), "")
+    varies = is_open(kwargs.get(factor)) or (
+        type(kwargs.get(factor)) is fakes.FakeTensor and _is_number(kwargs[factor])
+    )
+    if not tensors or not (varies or any(map(is_open, (*args, *kwargs.values())))):
         return MISSING
-    first, factor = tensors[0], _FACTORS.get(name.removesuffix("_"), "")
+    first = tensors[0]
     is_wide = first.is_floating_point() and first.dtype.itemsize >= 4  # else a product would be rounded once more
     if name == "scaled_dot_product_attention" and is_open(kwargs.get("scale")) and is_wide:
         return operate(function, operate(torch.mul, args[0], kwargs["scale"]), *args[1:], **kwargs | {"scale": 1.0})
-    if is_open(kwargs.get(factor)) and is_wide and tensors[1:] and tensors[1].dtype is first.dtype:
+    if varies and first.is_floating_point() and len(tensors) == len(args) > 1 and tensors[1].dtype is first.dtype:
         rest = {key: value for key, value in kwargs.items() if key != factor}
-        return operate(function, args[0], operate(torch.mul, args[1], kwargs[factor]), *args[2:], **rest)
+        wide = args[1] if is_wide else operate(torch.Tensor.float, args[1])
+        result = operate(function, args[0], operate(torch.mul, wide, kwargs[factor]), *args[2:], **rest)
+        return result if result.dtype is first.dtype else operate(torch.Tensor.to, result, first.dtype)
     if function is F.batch_norm:
         return _batch_norm(operate, inspect.signature(function).bind(*args, **kwargs).arguments)
     is_of_floats = _OF_FLOATS.fullmatch(name) and is_wide

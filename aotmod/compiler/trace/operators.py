@@ -31,6 +31,7 @@ REGISTER = """Register it as an operator with a fake kernel, which gives the sha
     @name.register_fake
     def _(x): return torch.empty_like(x)"""
 
+MANY_WEIGHTS = 48
 _REFUSED = {
     **dict.fromkeys(
         "data_ptr untyped_storage storage storage_offset numpy __array__ __dlpack__ set_ share_memory_".split(),
@@ -38,10 +39,9 @@ _REFUSED = {
     ),
     **dict.fromkeys(("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"), ("reads a tensor's values", MOVE_OUT)),
     **dict.fromkeys(
-        "backward grad grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook".split(),
+        "retain_grad register_hook register_post_accumulate_grad_hook".split(),
         ("works with the autograd graph itself", MOVE_OUT),
     ),
-    **dict.fromkeys(("requires_grad_", "requires_grad="), ("changes requires_grad", MOVE_OUT)),
     **dict.fromkeys(("record_stream", "pin_memory"), ("works with streams or pinned memory", MOVE_OUT)),
     "as_subclass": ("makes a tensor subclass", PASS_TENSORS),
     "data=": ("assigns to a tensor's .data", "Use copy_ under torch.no_grad()."),
@@ -113,7 +113,7 @@ def _with_floats(r: Recording, function: Any, name: str, args: tuple[Any, ...], 
         present = [arg.value if type(arg) is Scalar else arg for arg in (*args, *kwargs.values())]
         draws = r.draws
         with contextlib.suppress(*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
-            result = _run(r, function, tuple(present[: len(args)]), dict(zip(kwargs, present[len(args) :])))
+            result = run(r, function, tuple(present[: len(args)]), dict(zip(kwargs, present[len(args) :])))
             if (result := between.with_floats(r, function, args, kwargs, result, r.draws > draws)) is not MISSING:
                 return result
     return _operate(r, function, name, operand(r, args), operand(r, kwargs))
@@ -128,13 +128,14 @@ def _may_update(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> Any:
+    if name == "data" and value and r.m.host.is_proxy(value[0]) and _geometry(value[0]) == _geometry(tensor):
+        return None  # as after `p.data -= step`
     if value:
         r.refuse(*_REFUSED.get(f"{name}=", (f"assigns to a tensor's .{name}", MOVE_OUT)))
     if name in ("shape", "dtype", "device", "ndim"):
         return getattr(tensor, name)
     if name == "requires_grad":
-        r.asked_requires_grad = True
-        r.demote()
+        r.ask_requires_grad()
     if name == "data":
         r.through_data.setdefault(runtime_api.storage_id(tensor), r.m.course.place())
         if r.choices.data_links and r.can_link():
@@ -143,10 +144,14 @@ def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> Any:
     return _operate(r, getattr, name, (tensor, name), {})
 
 
+def _geometry(tensor: torch.Tensor) -> Any:
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return runtime_api.storage_id(tensor), tensor.dtype, tensor.is_conj(), *map(symbolic.expression, numbers)
+
+
 def label_of(r: Recording, tensor: torch.Tensor) -> Any:
     """What it prints with. An input's own ``grad_fn`` is known only to each call."""
-    r.asked_requires_grad = True
-    r.demote()
+    r.ask_requires_grad()
     return tensor if r.m.outside.read_of(tensor) is not None else output.label_of(tensor)
 
 
@@ -214,7 +219,7 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     entry = functools.partial(_on_device, r.devices[-1], function) if r.devices else function
     try:
         r.last_read = None
-        result = _run(r, entry, args, kwargs)
+        result = run(r, entry, args, kwargs)
     except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
         return _by_values(r, function, name, args, kwargs)
     if function is rewrites.index_by_scalar and result is not None:
@@ -225,7 +230,7 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         frozen = name == "detach" or not torch.is_grad_enabled()
         tags = () if r.in_backward else ("frozen",) * frozen + ("recompute",) * bool(r.checkpoints)
         r.record(entry, args, kwargs, result, *tags)
-        if updates_data:
+        if updates_data or _ends_an_update(r, name, args):
             r.cut()
         return result
     is_helper = type(function) is types.FunctionType and function.__module__.endswith("functional")
@@ -234,6 +239,12 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if name in _LAYOUT_FACTS and r.in_backward:
         r.record(functools.partial(_expect, symbolic.hints(result), function), args, kwargs, None)
     return result
+
+
+def _ends_an_update(r: Recording, name: str, args: tuple[Any, ...]) -> bool:
+    """With many weights, the optimizer's work on each is a part, which those of the same shape share."""
+    is_weight = len(r.trained) > MANY_WEIGHTS and bool(args) and id(args[0]) in r.trained
+    return is_weight and name != "mul_" and bool(_UPDATES.fullmatch(name)) and r.can_link()
 
 
 def _on_device(device: torch.device, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -282,7 +293,7 @@ def _check_data_update(r: Recording, tensor: Any) -> bool:
     """An update through ``.data`` is a part of its own, which shares no version with the tensor."""
     if not torch.is_tensor(tensor) or (storage := runtime_api.storage_id(tensor)) not in r.through_data:
         return False
-    if not r.can_link() or storage in r.saved:
+    if not r.can_link() or r.saves.is_needed(storage):
         r.refuse("updates through .data a tensor that backward will read", "Update it before its use, or use a clone.")
     r.updated_data.add(storage)
     r.cut()
@@ -315,7 +326,7 @@ def _replaced(value: Any, old: Any, new: Any) -> Any:
     return new if value is old else value
 
 
-def _run(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return r.run(function, args, kwargs)
     except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):

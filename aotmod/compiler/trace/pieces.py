@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Stretch:
     entries: list[Entry]
     settings: list[Entry]  # the changes that are in force where it starts
     updated: dict[int, bool] = field(default_factory=dict)  # storages, and whether autograd follows the update
+    spent: set[int] = field(default_factory=set)  # the ids of its tensors that no backward can pass any more
 
     def flow(self) -> Tape:
         """Which tensors it makes, and which others it uses."""
@@ -60,14 +62,16 @@ class Pieces:
         self._versions: dict[int, int] = {}  # by storage
         self._settings: dict[Any, Entry] = {}
 
-    def cut(self, tape: Tape) -> None:
+    def cut(self, tape: Tape, spent_among: Callable[[Tensors], set[int]]) -> None:
         """Make a stretch of the tape's entries, and empty it."""
         stretch, tape.entries = Stretch(tape.entries, list(self._settings.values())), []
         self._settings |= {(entry.function, *entry.args[:-1]): entry for entry in stretch.entries if entry.is_setting}
         for tensor in stretch.flow().free.values():
             if version(tensor) != self._versions.get(storage := storage_id(tensor), 0):
                 stretch.updated[storage] = stretch.updated.get(storage, False) or tensor.grad_fn is not None
-        self._note([*stretch.flow().free.values()], [t for entry in stretch.entries for t in entry.results])
+        made = [tensor for entry in stretch.entries for tensor in entry.results]
+        stretch.spent = spent_among(made)
+        self._note([*stretch.flow().free.values()], made, stretch.spent)
         if not all(entry.is_setting for entry in stretch.entries):
             self.list.append(stretch)
 
@@ -79,10 +83,11 @@ class Pieces:
         """Whether no entry since the last cut has updated it."""
         return version(tensor) == self._versions.get(storage_id(tensor), 0)
 
-    def _note(self, used: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> None:
+    def _note(self, used: Sequence[torch.Tensor], made: Sequence[torch.Tensor], spent: Container[int] = ()) -> None:
         self._versions.update((storage_id(tensor), version(tensor)) for tensor in (*used, *made))
         for tensor in made:
-            self.births.setdefault(id(tensor), Birth(tuple(tensor.shape), tensor.stride(), tensor.requires_grad))
+            requires_grad = tensor.requires_grad and id(tensor) not in spent
+            self.births.setdefault(id(tensor), Birth(tuple(tensor.shape), tensor.stride(), requires_grad))
 
     def used(self) -> Iterator[torch.Tensor]:
         """The tensors that some piece takes from outside it."""
@@ -90,18 +95,33 @@ class Pieces:
             yield from tensors_in(piece.operands) if isinstance(piece, Linked) else piece.flow().free.values()
 
 
+Reach = Callable[[list[int]], Container[int]]  # the inputs that get gradients, given the outputs that have them
+EVERYTHING: Reach = lambda _: range(sys.maxsize)
+VAGUE: Reach = lambda _: range(sys.maxsize)  # some may not
+
+
 class Called(torch.autograd.Function):
-    """Joins the fakes that a child's call gives to those that it takes."""
+    """Joins the fakes that a link gives to those that it takes."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: Tensors, differentiable: list[int], *inputs: torch.Tensor) -> Any:
-        ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
+    def forward(ctx: Any, outputs: Tensors, differentiable: list[int], reach: Reach, *inputs: torch.Tensor) -> Any:
+        ctx.reach, ctx.layouts = reach, [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(output for index, output in enumerate(outputs) if index not in differentiable))
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        return None, None, *(torch.empty(size, dtype=dtype, device=device) for size, dtype, device in ctx.layouts)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        reached = ctx.reach([index for index, gradient in enumerate(gradients) if gradient is not None])
+        return (
+            None,
+            None,
+            None,
+            *(
+                torch.empty(size, dtype=dtype, device=device) if index in reached else None
+                for index, (size, dtype, device) in enumerate(ctx.layouts)
+            ),
+        )
 
 
 def is_call_node(node: Any) -> bool:

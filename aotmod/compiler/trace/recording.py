@@ -19,6 +19,7 @@ from ..python.machine import Machine
 from ..torch_api import fakes
 from .choices import Choices, Restart
 from .inputs import Input
+from .nodes import Saves
 from .pieces import Linked, Pieces
 from .scalars import Scalar, literal, value_of
 from .shapes import History, Shapes
@@ -49,7 +50,10 @@ class Recording:
         self.symbols = self.shapes.symbols
         self.inputs: dict[Any, Input] = {}  # by read, or by the Python that makes a tensor of a scalar
         self.pieces = Pieces()
-        self.saved: set[int] = set()  # the storages that eager's autograd would keep
+        self.saves = Saves()
+        self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}  # the `.grad` of new tensors, by id
+        self.inner_leaves: dict[int, torch.Tensor] = {}  # by id: those that only their own graph knows as leaves
+        self.trained: set[int] = set()  # the ids of the leaves that a backward has been for
         self.tapes = [Tape()]  # the whole call's, then those of the functions and steps that are running
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # of new tensors, by id
         self.asked_requires_grad = False
@@ -77,6 +81,7 @@ class Recording:
     def release(self) -> None:
         """Let go of the user's objects now. The recording itself is in cycles, and in torch's caches."""
         self.inputs.clear()
+        self.saves.clear()
         self.reality = None
         self.m.release()
 
@@ -88,6 +93,10 @@ class Recording:
         if any(entry.promoted for entry in self.inputs.values()):
             self.choices.promote = False
             self.restart()
+
+    def ask_requires_grad(self) -> None:
+        self.asked_requires_grad = True
+        self.demote()
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function of tensors on fakes."""
@@ -124,7 +133,7 @@ class Recording:
 
     def cut(self) -> None:
         """End the stretch of tape, for a link to follow."""
-        self.pieces.cut(self.tapes[0])
+        self.pieces.cut(self.tapes[0], self.saves.spent_among)
         self._nodes = 0
         if len(self.pieces.list) > MAX_PIECES:
             self.refuse(f"calls its layers over {MAX_PIECES // 2} times", SCAN_REPAIR, self.m.course.last_loop)
@@ -159,8 +168,8 @@ class Recording:
         finally:
             self.tapes.pop()
 
-    def replay(self, recorded: Sequence[Any], tensors: Sequence[Any], real: bool = False) -> Replay:
-        replay = Replay(value_of if real else self.symbols.recompute, self.replay_places)
+    def replay(self, recorded: Sequence[Any], tensors: Sequence[Any], number: Any = None) -> Replay:
+        replay = Replay(number or self.symbols.recompute, self.replay_places)
         replay.bind(recorded, tensors)
         return replay
 

@@ -74,10 +74,15 @@ class Results:
 
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
         recipe = ["tensor", len(self.tensors)]
+        if self.r.saves.spent_among([tensor]):
+            self.made.append(["spent", recipe])
+            recipe = ["made", len(self.made) - 1]
         self._recipes[id(tensor)] = recipe, tensor
         self.tensors.append(tensor)
         for name, value in self.r.attributes.get(id(tensor), (None, {}))[1].items():
             self.effects.append(["setitem", ["vars", recipe], ["const", name], self._recipe(value)])
+        if (gradient := self.r.gradients.get(id(tensor), (None, None))[1]) is not None:
+            self.effects.append(["setslot", recipe, ["const", "grad"], self._recipe(gradient)])
         return recipe
 
     def _made(self, value: Any) -> Recipe:

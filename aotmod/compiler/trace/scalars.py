@@ -97,6 +97,7 @@ class Scalars:
         self.late: dict[str, Any] = {}  # the source of each, by its name
         self.sources: list[int | _Text] = []
         self.assumed: list[_Text] = []
+        self._computed: dict[tuple[Any, ...], Scalar] = {}
 
     def is_late(self, number: Any) -> bool:
         return number.is_late if type(number) is Scalar else self._symbols.is_late(number)
@@ -116,7 +117,10 @@ class Scalars:
         if type(value) is bool:
             self.assumed.append((template if value else f"not {template}", operands))
             return value
-        result = Scalar(self, value, (template, operands))
+        key = template, *(literal(each) if type(each) in (int, float) else id(each) for each in operands)
+        if key in self._computed:  # an optimizer computes the same for each weight
+            return self._computed[key]
+        result = self._computed[key] = Scalar(self, value, (template, operands))
         if function is operator.pow:  # the only one whose type depends on its operands' values
             self.assumed.append((f"type({result.name}) is {type(value).__name__}", ()))
         return result

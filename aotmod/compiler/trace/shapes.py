@@ -98,6 +98,8 @@ class Shapes:
             reads.guard(read, "const", value)
             return value
         path, is_int = reads.label(read), type(value) is int
+        if not is_int and (reads.list[read].step, reads.list[read].arg) == ("item", "lr"):  # a scheduler may come
+            self.varying[path] = None
         changed = self._changed(path, value, outer)
         if self.choices.symbolic_ints and reads.list[read].guard != "const" and abs(value) < 2**62:
             is_outers = type(outer) is Scalar and not outer.is_fixed

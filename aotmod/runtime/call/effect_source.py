@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...plan.paths import STEPS, builtin_base
+from .. import torch_api
 from ..run.layout import view_of
 from ..source import as_tuple, identifier
 from . import output
@@ -40,7 +41,7 @@ HELPERS: dict[str, Any] = {
     "weak": weakref.ref,
     "builtin_base": builtin_base,
 }
-HELPERS |= {"say": output.say, "text": output.text}
+HELPERS |= {"say": output.say, "text": output.text, "spent": torch_api.spent}
 
 # {0} is the object written to. The rest are the effect's values.
 _EFFECTS = {
@@ -77,6 +78,7 @@ def effect_lines(writer: GuardWriter) -> Iterator[str]:
             "weakref": "weak({0})",
             "slice": "slice({0}, {1}, {2})",
             "detach": "{0}.detach()",
+            "spent": "spent({0})",
             "view": "view_of({0}, {1}, {2}, {3})",
             "list": "[]",
             "dict": "{{}}",

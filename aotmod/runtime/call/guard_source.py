@@ -29,6 +29,7 @@ KINDS: dict[str, type] = {
 STEP_HELPERS = {
     **paths.HELPERS,
     "is_plain_tensor": torch_api.is_plain_tensor,
+    "autograd_role": torch_api.autograd_role,
     "operator_rules": torch_api.operator_rules,
 }
 

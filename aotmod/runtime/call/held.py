@@ -12,7 +12,7 @@ from typing import Any
 from ...plan.collector import collector_paused
 from ...plan.constants import decode
 from ...plan.model import Plan
-from ...plan.paths import FN, SELF, STEPS, Read
+from ...plan.paths import FN, SELF, STEPS, Read, label
 from ..native import loader
 
 # In the order of `enum Kind` in native/held.h.
@@ -26,6 +26,8 @@ def stable_reads(plan: Plan) -> list[int]:
         if read.step in STEPS and STEPS[read.step].native and read.parent in stable:
             if read.step == "keys" and plan.reads[read.parent].expect != "dict":
                 continue
+            if read.guard == "kind" and read.expect in ("int", "float") and label(plan.reads, index) in plan.varying:
+                continue
             if read.guard != "same" or read.expect in stable:
                 stable.add(index)
     return sorted(stable)
@@ -37,13 +39,21 @@ def _kind(read: Read) -> str:
     return STEPS[read.step].native if read.step in STEPS else read.step
 
 
+def _may_show(effect: list[Any]) -> bool:
+    """Whether each call's write could be a change to what is held. No step goes to a gradient, and a flag settles."""
+    is_flag = effect[0] == "setitem" and effect[3] in (["const", True], ["const", None])
+    return not (is_flag or (effect[0], effect[2:3]) == ("setslot", [["const", "grad"]]))
+
+
 @collector_paused()
 def install(
     namespace: dict[str, Any], plan: Plan, gather: Any, stable: list[int], exported: list[int]
 ) -> Callable[[int], None]:
     """Define ``held`` and ``gather_again`` for a generated call. Returns a function that forgets one owner."""
     position = {index: i for i, index in enumerate(stable)}
-    rewrites_itself = any(effect[1][0] == "read" and effect[1][1] in position for effect in plan.effects)
+    rewrites_itself = any(
+        effect[1][0] == "read" and effect[1][1] in position for effect in filter(_may_show, plan.effects)
+    )
     if loader.support is None or rewrites_itself:
         namespace.update(held=gather, gather_again=lambda fn, self: None)
         return lambda owner: None

@@ -50,8 +50,11 @@ class Chain:
         self.output_count = len(plan.links[-1].slots) if plan.links else computations[0].output_count
         self.run, self.speculation = self._join(self._in_its_mode, plan.links), None
         if path := plan.path():
-            bare = self._join(lambda executable: executable.bare, path)
-            self.speculation = Speculation(plan, self.run, within(torch_api.no_autocast, bare), self.random_state)
+            if any(link.operation == "grad" for link in path):
+                ahead = self._join(self._in_its_mode, path)
+            else:
+                ahead = within(torch.no_grad, within(torch_api.no_autocast, self._join(lambda each: each.bare, path)))
+            self.speculation = Speculation(plan, self.run, ahead, self.random_state)
             self.run = self.speculation.kernels()
 
     @property
@@ -158,6 +161,8 @@ def rehearse(
         given, part = [values[slot] for slot in link.slots], plan.part_of(link)
         if part:
             results = run(find(part), given)
+        elif link.operation == "grad" or link.operation in links.FLAGS:
+            results = None if link.operation == "grad" else ()
         else:
             results = given[:1] if link.operation == "copy" else links.kernels_of(link)(given)
         if results is None:

@@ -40,12 +40,31 @@ def is_new(result: torch.Tensor, *operands: torch.Tensor) -> bool:
     return torch_api.storage_id(result) not in map(torch_api.storage_id, operands)
 
 
+def gradients(
+    outputs: Any, targets: Any, given: list[Any], orders: list[list[int] | None], retains: bool, creates: bool
+) -> Sequence[torch.Tensor]:
+    """Each in memory of its own, so that it can be a ``.grad``."""
+    taken, results = {torch_api.storage_id(each) for each in given if each is not None}, []
+    for found, order in zip(torch.autograd.grad(outputs, targets, given, retains, creates), orders):
+        found = lay_out(found, order)
+        results.append(found.clone() if torch_api.storage_id(found) in taken else found)
+        taken.add(torch_api.storage_id(found))
+    return results
+
+
+def _set_flag(requires_grad: bool, given: list[Any]) -> Sequence[Any]:
+    given[0].requires_grad_(requires_grad)
+    return ()
+
+
 def _view(given: list[Any]) -> Sequence[Any]:
     base, offset, *layout = given
     return (view_of(base, layout[: len(layout) // 2], layout[len(layout) // 2 :], offset),)
 
 
+FLAGS = {"require": True, "freeze": False}  # the operations that set `requires_grad`
 _OPERATIONS: dict[str, Kernels] = {
+    **{name: functools.partial(_set_flag, flag) for name, flag in FLAGS.items()},
     "view": _view,
     "detach": lambda given: (given[0].detach(),),
     "data": lambda given: (given[0].data,),
@@ -55,7 +74,7 @@ _OPERATIONS: dict[str, Kernels] = {
 }
 NAMES = {
     **{**SIZE_NAMES, "module": importlib.import_module},
-    **{helper.__name__: helper for helper in (OffPath, decode, scalar, laid_out, is_new)},
+    **{helper.__name__: helper for helper in (OffPath, decode, scalar, laid_out, is_new, gradients)},
 }
 
 

@@ -16,7 +16,7 @@ from .links import OffPath
 
 
 class Speculation:
-    """``run`` is the whole chain, and ``path`` its bare kernels as far as the last guard."""
+    """``run`` is the whole chain, and ``path`` its links as far as the last guard."""
 
     def __init__(self, plan: Plan, run: Kernels, path: Kernels, states: Callable[[], randomness.States]) -> None:
         self._undone, self._irreversible, self._records = plan.undone, plan.irreversible, plan.state["grad mode"]
@@ -30,8 +30,7 @@ class Speculation:
         """Raise ``OffPath`` where a run would, and change nothing."""
         before = self._states()
         try:
-            with torch.no_grad():
-                self._path([copy_exactly(x) if slot in self._undone else x for slot, x in enumerate(inputs)])
+            self._path([_stand_in(x) if slot in self._undone else x for slot, x in enumerate(inputs)])
         finally:
             randomness.restore(before)
 
@@ -47,3 +46,8 @@ class Speculation:
             for data, copy in copies:
                 data.copy_(copy)
             raise
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    copy = copy_exactly(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return copy if tensor.is_leaf else copy_exactly(copy)
