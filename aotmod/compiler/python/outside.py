@@ -123,7 +123,7 @@ class Outside:
             return number
         if kind in (tuple, frozenset):
             self.limit(read, len(value))
-        if is_constant(value) and not self._may_hold_sizes(read):
+        if is_constant(value) and not self._may_hold_numbers(read):
             reads.guard(read, "const", encode(value))
             return value
         if kind is slice:
@@ -145,10 +145,15 @@ class Outside:
         if id(value) not in self.reads.first and (read := self.reads.by_name(value)) is not None:
             self.see(read)
 
-    def _may_hold_sizes(self, read: int) -> bool:
+    def _may_hold_numbers(self, read: int) -> bool:
         value = self.reads.values[read]
         is_state = self.reads.list[read].step not in ("field", "call", "call_with")
-        return is_state and isinstance(value, tuple) and len(value) <= 16 and any(type(item) is int for item in value)
+        return (
+            is_state
+            and isinstance(value, tuple)
+            and len(value) <= 16
+            and any(type(item) in (int, float) for item in value)
+        )
 
     def _object(self, read: int) -> Any:
         reads, value = self.reads, self.reads.values[read]

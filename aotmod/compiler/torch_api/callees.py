@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 import types
 from typing import Any
 
@@ -21,7 +22,11 @@ LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverlo
 MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"training"}
 BACKWARD_HOOK_SETUP = torch.utils.hooks.BackwardHook.setup_input_hook
 HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
-STEP_COUNT, DEFAULT_KERNELS = optimizer._get_value, optimizer._default_to_fused_or_foreach
+STEP_COUNT = optimizer._get_value
+FUSED_STEPS = [
+    tuple(getattr(sys.modules[f"torch.optim.{name}"], f"_{kind}_{name}") for kind in ("fused", "single_tensor"))
+    for name in ("adam", "sgd", "adagrad")
+]
 GROUP_TENSORS = _C._group_tensors_by_device_and_dtype
 FOR_EACH = {
     name.removeprefix("_foreach_"): value for name, value in vars(torch).items() if name.startswith("_foreach_")

@@ -22,6 +22,11 @@ def _count(r: Recording, step: Any) -> Any:
     return operators.operate(r, torch.Tensor.double, step) if r.m.host.is_proxy(step) else step
 
 
+def _unfused(function: Any, r: Recording, /, *args: Any, **kwargs: Any) -> Any:
+    """The backend fuses it, with the backward."""
+    return r.m.call(function, *args, **kwargs)
+
+
 def _grouped(r: Recording, columns: Any, with_indices: Any = False) -> dict[Any, Any]:
     columns, groups = [list(protocols.iterate(r.m, column)) for column in protocols.iterate(r.m, columns)], {}  # type: ignore[var-annotated]
     for index, first in enumerate(columns[0]):
@@ -55,7 +60,7 @@ def _for_each(name: str, r: Recording, /, *args: Any, **kwargs: Any) -> Any:
 MODELS: dict[int, Callable[..., Any]] = {
     id(callees.STEP_COUNT): _count,
     id(callees.GROUP_TENSORS): _grouped,
-    id(callees.DEFAULT_KERNELS): lambda r, *args, **kwargs: (False, False),
+    **{id(fused): functools.partial(_unfused, plain) for fused, plain in callees.FUSED_STEPS},
     **{
         id(function): functools.partial(_for_each, name)
         for name, function in callees.FOR_EACH.items()
