@@ -13,7 +13,7 @@ from ...runtime.run import graphs
 from ..graph.partition import partition, separate_outputs
 from ..graph.portable import Retraced
 from ..torch_api import codegen
-from . import convolutions, decompositions, writes
+from . import convolutions, decompositions, hoisting, writes
 from .driver import Driver
 from .toolchain import Toolchain
 
@@ -59,6 +59,7 @@ def _lower_program(
     with retraced.symbols.compiling():
         separate_outputs(codegen.remove_no_ops(retraced.module), fresh)
         writes.protect(retraced.module)
+        hoisting.hoist(retraced.module)
         generated = codegen.generate(retraced.module, retraced.inputs, on_gpu)
     program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in generated.constants.items()}
     # Its reductions give something for an empty tensor where ATen raises.

@@ -56,6 +56,13 @@ def inductor_decompositions() -> dict[Any, Any]:
     return select_decomp_table()
 
 
+def in_memory() -> Any:
+    """The operator that makes Inductor store a value, with the given strides."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
 def remove_no_ops(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Drop the copies, casts and views that change nothing."""
     from torch._inductor.fx_passes.post_grad import remove_assert_ops, remove_noop_ops

@@ -14,6 +14,7 @@ import torch
 
 from ...plan.model import Computation, Size, TensorRead
 from .. import torch_api
+from ..native import loader
 from ..run.layout import span
 from .describe import describe
 
@@ -113,12 +114,16 @@ def _fits(tensor: Any, read: TensorRead) -> bool:
 def overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Whether a tensor that is updated in place may share memory with another input."""
     tensors = (*written, *others)
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    # A storage that cannot be resized borrows its memory, as from NumPy, and so may share it with any other.
-    if len(set(map(id, storages))) == len(storages) and all(map(torch.UntypedStorage.resizable, storages)):
+    if (loader.support.are_apart if loader.support else _are_apart)(tensors):
         return False
     extents = list(map(_extent, tensors))
     return any(a[0] < b[1] and b[0] < a[1] for i, a in enumerate(extents[: len(written)]) for b in extents[i + 1 :])
+
+
+def _are_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """A storage that cannot be resized borrows its memory, as from NumPy, and so may share it with any other."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return len(set(map(id, storages))) == len(storages) and all(map(torch.UntypedStorage.resizable, storages))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

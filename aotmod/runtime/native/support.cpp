@@ -72,6 +72,17 @@ PyObject* shortcut(PyObject*, Args args, Py_ssize_t) {
   return method_of(wrap(new Shortcut(args[0], args[1])), definition);
 }
 
+// Whether each tensor of a tuple has a storage of its own, which borrows no memory.
+PyObject* are_apart(PyObject*, PyObject* tensors) {
+  return raising([&] {
+    c10::SmallVector<const c10::StorageImpl*, 64> storages;
+    for (PyObject* item : items(tensors)) storages.push_back(unpack(item).storage().unsafeGetStorageImpl());
+    std::sort(storages.begin(), storages.end());
+    bool are_own = std::all_of(storages.begin(), storages.end(), std::mem_fn(&c10::StorageImpl::resizable));
+    return PyBool_FromLong(are_own && std::adjacent_find(storages.begin(), storages.end()) == storages.end());
+  });
+}
+
 PyObject* impl_address(PyObject*, PyObject* tensor) {
   return PyLong_FromVoidPtr(reinterpret_cast<PythonTensor*>(tensor)->tensor.unsafeGetTensorImpl());
 }
@@ -84,6 +95,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"shortcut", PyCFunction(aotmod::shortcut), METH_FASTCALL, nullptr},
                                   {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
+                                  {"are_apart", aotmod::are_apart, METH_O, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "aotmod_support", nullptr, -1, methods};
