@@ -83,11 +83,11 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _gains(module: nn.Module) -> bool:
-    """An activation gains nothing alone, and a recurrent layer would be unrolled."""
+    """An activation gains nothing alone."""
     forward = lookup(type(module), "forward")
     if type(forward) is not types.FunctionType or forward is nn.Module.forward:
         return False
-    return not is_torchs_leaf(module) or (bool(module._parameters) and not isinstance(module, nn.RNNBase))
+    return not is_torchs_leaf(module) or bool(module._parameters)
 
 
 @contextlib.contextmanager

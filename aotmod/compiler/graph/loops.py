@@ -19,6 +19,7 @@ def like(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
 
 
 @torch.library.register_fake("aotmod::loop", lib=LIBRARY)
+@torch.library.register_fake("aotmod::loop.random", lib=LIBRARY)
 def _fake_loop(key: str, symbols: list[Any], carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
     inputs = [like(tensor) for tensor in (*carry, *(x[0] for x in xs), *shared)]
     outputs = portable.interpret(STEP_GRAPHS[key], *symbols, *inputs)

@@ -80,7 +80,8 @@ class _Decompositions:
             self._inside = False
 
     def _can_seal(self, op: Any) -> bool:
-        return op.namespace in ("aten", "prims") and fx.gives_tensors(op) and not fx.updated_arguments(op)
+        is_known = op.namespace in ("aten", "prims") or op is torch.ops.aotmod.loop.random
+        return is_known and fx.gives_tensors(op) and not fx.updated_arguments(op)
 
     def _is_kept(self, op: Any, args: Any, kwargs: Any) -> bool:
         numbers = (expression(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) in SYMBOLIC)

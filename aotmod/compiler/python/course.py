@@ -44,8 +44,12 @@ class Course:
 
     def end(self, reason: BaseException) -> NoReturn:
         """Every later instruction raises this again, so that no ``except`` or ``finally`` can act on it."""
+        raise self.end_soon(reason)
+
+    def end_soon(self, reason: BaseException) -> BaseException:
+        """The same, from the next instruction on. Gives the first of the reasons."""
         self._ending = self._ending or reason
-        raise self._ending
+        return self._ending
 
     def refuse(self, cause: str, repair: str = MOVE_OUT, place: Place | None = None) -> NoReturn:
         self.end(Refusal(Fallback(cause, repair, *(place or self.place()))))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...plan.constants import MISSING
@@ -36,6 +36,13 @@ class Host:
     def take_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call of a Python function that need not run, or else MISSING."""
         return MISSING
+
+    def steps(self, iterable: Any) -> Iterator[Any] | None:
+        """What a ``for`` statement gets in place of the items, if it need not run for each."""
+        return None
+
+    def before_use(self, container: Any) -> None:
+        """Native code is about to look into it."""
 
     def recompute(self, read: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a memoised function that is given symbols, if it can be had without fixing them."""

@@ -68,6 +68,11 @@ class Instructions:
         self.m.course.note_loop()
         return self.iterate(value)
 
+    def repeat(self, value: Any) -> Any:
+        """For a ``for`` statement."""
+        self.m.course.note_loop()
+        return self.m.host.steps(value) or self.iterate(value)
+
     def identical(self, left: Any, right: Any, negated: int) -> bool:
         return self.m.outside.are_same(left, right) is not bool(negated)
 

@@ -63,7 +63,7 @@ class Machine:
         self.addresses: dict[int, Any] = {}  # the objects whose id the code has asked for, by that id
         self.hashing = 0  # how many calls of a `__hash__` are under way
         self.outer_error = sys.exc_info()[1]
-        self._finders, self._hook = (host.model, *finders), hook
+        self._finders, self._hook = finders, hook
         self._models: dict[int, tuple[Any, Model | None]] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
 
@@ -77,8 +77,12 @@ class Machine:
 
     def model(self, callee: Any) -> Model | None:
         if id(callee) not in self._models:
-            self._models[id(callee)] = callee, next(filter(None, (find(callee) for find in self._finders)), None)
+            self._models[id(callee)] = callee, self.host.model(callee) or self.own_model(callee)
         return self._models[id(callee)][1]
+
+    def own_model(self, callee: Any) -> Model | None:
+        """The one that serves where the host has none."""
+        return next(filter(None, (find(callee) for find in self._finders)), None)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         field = self.outside.field

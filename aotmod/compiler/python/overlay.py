@@ -289,6 +289,7 @@ class Overlay:
         self.locks = 0  # how many locks from outside the code holds
 
     def shadow(self, container: Any) -> Any:
+        self.outside.host.before_use(container)
         read = None if issubclass(type(container), tuple) else self.outside.read_of(container)  # a tuple is read whole
         if read is not None and read not in self.shadows:
             kind = type(container)

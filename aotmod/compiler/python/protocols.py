@@ -43,7 +43,7 @@ def truth(m: Machine, value: Any = False) -> bool:
             raise TypeError(f"__bool__ should return bool, returned {m.class_of(answer).__name__}")
         return answer
     method = m.lookup(m.class_of(value), "__len__")
-    if method is dict.__len__ or method is list.__len__:
+    if (method is dict.__len__ or method is list.__len__) and m.outside.read_of(value) is not None:
         if hasattr(shadow := m.overlay.shadow(value), "truth"):  # a list that keeps growing stays true
             return shadow.truth()
     return method is MISSING or bool(m.call_method(method, value) != 0)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import itertools
 import sys
 import types
 from typing import Any
@@ -83,9 +85,11 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     items: list[Any] = []
     keywords: tuple[str, ...] = ()
-    for item in program:
+    for position, item in enumerate(program):
         if not isinstance(item, Instr):
             items.append(item)
+        elif item.name == "GET_ITER" and _starts_statement(code, list(program)[position + 1 :]):
+            items += (Instr(*parts, location=item.location) for parts in (*_hook("repeat", 1), ("GET_ITER",)))
         elif item.name == "KW_NAMES":
             keywords = item.arg  # type: ignore[assignment]
         elif item.name != "PRECALL":
@@ -93,6 +97,20 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
             keywords = ()
     program[:] = items
     return program.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+
+
+def _starts_statement(code: types.CodeType, rest: list[Any]) -> bool:
+    """Whether a loop follows whose steps can change nothing but variables and objects.
+
+    A comprehension fills something on the stack, and a generator hands its steps to another frame.
+    """
+    labels = list(itertools.takewhile(lambda item: not isinstance(item, Instr), rest))
+    first = rest[len(labels)]
+    if first.name != "FOR_ITER" or code.co_flags & inspect.CO_GENERATOR or code.co_name.startswith("<"):
+        return False
+    body = [item for item in itertools.takewhile(lambda item: item is not first.arg, rest) if isinstance(item, Instr)]
+    fills = (pair for pair in itertools.pairwise(body) if pair[0].name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"))
+    return not any(fill.arg > 2 or any(after.arg is label for label in labels) for fill, after in fills)  # type: ignore[operator]
 
 
 def rewrite(code: types.CodeType) -> types.CodeType:

@@ -83,6 +83,7 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
     """Unless the graph is ``on_gpu``, its C++ kernels are written but not compiled."""
     from torch._inductor import ir
     from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codegen.cpp import CppKernel
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import BoxedBool
@@ -98,11 +99,20 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
             if isinstance(buffer.layout, ir.Layout):
                 dtypes[name] = str(buffer.layout.dtype)
 
+    def sums_in_chunks(kernel: Any, *args: Any, **kwargs: Any) -> bool:
+        """At any size that may change. Inductor would decide by the present one, and assume that it stays below."""
+        sizes = kernel.ranges[kernel.reduction_depth :]
+        if args[0] == "sum" and args[1] is torch.float and any(size.free_symbols for size in sizes):
+            return True
+        return needs_helper(kernel, *args, **kwargs)
+
+    needs_helper = CppKernel.need_use_acc_helper
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [i for i, n in enumerate(output.args[0]) if isinstance(n, torch.fx.Node)]
     with (
         mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel),
         mock.patch.object(GraphLowering, "save_output_code", note_dtypes),
+        mock.patch.object(CppKernel, "need_use_acc_helper", sums_in_chunks),
         V.set_fake_mode(TracingContext.get().fake_mode),
         contextlib.nullcontext() if on_gpu else _asking_no_gpu(),
         torch.no_grad(),

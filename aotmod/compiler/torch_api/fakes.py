@@ -99,3 +99,13 @@ def without_saving_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(stack):
             api._push_saved_tensors_default_hooks(*hooks)
+
+
+def forget_value(fake: Any) -> None:
+    fake.constant = None
+
+
+def swap(fake: torch.Tensor, other: torch.Tensor) -> None:
+    """Give each of two objects the other's tensor."""
+    torch._C._swap_tensor_impl(fake, other)  # type: ignore[attr-defined]
+    forget_value(fake)

@@ -14,7 +14,7 @@ from ..graph import portable
 from ..python.following import InnerReads
 from ..python.run import run
 from ..torch_api import symbolic
-from . import capturing, checkpoints, functions, guards, leaves, settings
+from . import capturing, checkpoints, functions, guards, leaves, rolling, settings
 from .aliases import Aliases
 from .choices import Traced
 from .inputs import is_input_node
@@ -51,6 +51,7 @@ class Attempt:
             result = run(r.m)
         self.ran = True
         results = Results(r, result)
+        rolling.check(r, results.tensors)
         self._find_updates()
         fields: dict[str, Any] = {}
         outputs: Tensors = []

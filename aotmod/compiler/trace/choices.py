@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +36,13 @@ class Layer:
     in_place: bool = False  # it cannot be traced apart
 
 
+class Peel(NamedTuple):
+    """How many of a loop's first and last steps are traced as they are, around those that are rolled."""
+
+    head: int = 0
+    tail: int = 0
+
+
 @dataclass
 class Choices:
     promote: bool  # trace the first argument as if it required grad, so that a stack's first layer is no exception
@@ -49,5 +56,7 @@ class Choices:
     changing: bool = False  # some argument's size has changed
     slots: set[str] = field(default_factory=set)  # ints that seem to index a container
     static: set[str] = field(default_factory=set)  # ints that must stay out of the graph's inputs
+    peels: dict[Any, Peel | None] = field(default_factory=dict)  # by the line of a loop. None: it is unrolled.
+    whole: set[Any] = field(default_factory=set)  # the lines whose ranges and rows must be made for real
     kinds: Kinds = field(default_factory=Kinds)
     layers: dict[int, Layer] = field(default_factory=dict)  # by the id of a module

@@ -20,7 +20,7 @@ from ..python import protocols
 from ..torch_api import fakes, fx
 from . import operators, settings
 from .inputs import is_input_node
-from .nodes import autograd_nodes, count_user_backwards
+from .nodes import autograd_nodes, count_user_backwards, has_own_backward
 from .recording import Recording
 from .tape import Replay, Tape, Tensors, tensors_in
 
@@ -30,7 +30,7 @@ def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tenso
     ends = [get_gradient_edge(tensor) for tensor in given if tensor.grad_fn is not None]
     outputs = [output for output in outputs if output.grad_fn is not None]
     nodes = list(autograd_nodes(outputs, *(end.node for end in ends)))
-    if count := count_user_backwards(nodes):
+    if any(map(has_own_backward, nodes)):
         edges = [*ends, *(GradientEdge(node, 0) for node in nodes if is_input_node(node))]
         writes, r.in_backward = r.m.overlay.writes, True
         with r.symbols.faking(), fakes.no_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -38,7 +38,7 @@ def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tenso
         r.in_backward = False
         if r.m.overlay.writes != writes:
             r.refuse("has a side effect in a custom backward")
-    return count
+    return count_user_backwards(nodes)
 
 
 class _Bridge(torch.autograd.Function):

@@ -174,7 +174,7 @@ def _stays_inside(r: Recording, outputs: Tensors, targets: Tensors, needed: set[
     flow = Stretch(r.tapes[0].entries, []).flow()
     flow.note(outputs)
     crosses = any(tensor.grad_fn in needed for tensor in flow.free.values())
-    is_opaque = bool(creates and nodes.count_user_backwards(needed))
+    is_opaque = creates and any(map(nodes.has_own_backward, needed))
     at_links = {id(tensor) for piece in r.pieces.list if isinstance(piece, Linked) for tensor in piece.results}
     is_reachable = all(t.is_leaf or id(t) in at_links or r.m.outside.read_of(t) is not None for t in targets)
     can_link = is_reachable and r.grad_mode and r.can_link()
@@ -187,7 +187,9 @@ def _stays_inside(r: Recording, outputs: Tensors, targets: Tensors, needed: set[
             r.restart()
     if not can_link:
         cause = (
-            "differentiates twice through a custom backward" if is_opaque else "differentiates across a read of a value"
+            "differentiates twice through a loop or a custom backward"
+            if is_opaque
+            else "differentiates across a read of a value"
         )
         r.refuse(f"{cause}, under no_grad or for a tensor that is no leaf", "Call it in grad mode, for leaves.")
     if not r.inner_leaves.keys().isdisjoint(map(id, targets)):

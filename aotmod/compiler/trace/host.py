@@ -8,7 +8,7 @@ import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,8 +36,11 @@ from . import (
     leaves,
     operators,
     optimizers,
+    recurrent,
+    rolling,
     scalars,
     scan,
+    series,
     settings,
     transforms,
     values,
@@ -85,6 +88,8 @@ class _TensorHost(Host):
 
     def class_of(self, value: Any) -> type:
         kind = type(value)
+        if kind is series.Series:
+            value.give_up()
         if kind is Text:
             return str
         if kind is fakes.FakeTensor or kind is scalars.Scalar:
@@ -98,6 +103,13 @@ class _TensorHost(Host):
         if self.r.choices.flat or not args or not issubclass(type(args[0]), torch.nn.Module):
             return MISSING
         return self.children.call(function, args[0], args[1:], kwargs)
+
+    def steps(self, iterable: Any) -> Iterator[Any] | None:
+        return rolling.steps(self.r, iterable)
+
+    def before_use(self, container: Any) -> None:
+        if growing := self.r.loops.lists.get(id(container)):
+            growing.give_up()
 
     def before_read(self, read: int) -> None:
         """A guard is checked when forward runs, which is too early for state that may change before backward."""
@@ -184,7 +196,13 @@ class _TensorHost(Host):
     def field(self, proxy: Any, name: str, *value: Any) -> Any:
         return leaves.field(self.r, proxy, name, *value)
 
+    def _or_as_usual(self, model: Any, usual: Any, m: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = model(self.r, *args, **kwargs)
+        return usual(m, *args, **kwargs) if result is MISSING else result
+
     def model(self, callee: Any) -> Callable[..., Any] | None:
+        if lazily := series.MODELS.get(id(callee)):
+            return functools.partial(self._or_as_usual, lazily, self.r.m.own_model(callee))
         if model := _MODELS.get(id(callee)) or _find(callee):
             return lambda m, /, *args, **kwargs: model(self.r, *args, **kwargs)
         return None
@@ -208,7 +226,7 @@ def _find(callee: Any) -> Callable[..., Any] | None:
     owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
     if callees.is_operator(callee):
         is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
-        return _bound(functions.call_operator if is_registered else leaves.operate, callee)
+        return _bound(functions.call_operator if is_registered else series.operate, callee)
     if type(callee) is types.FunctionType and id(callee.__code__) in callees.TRANSFORMED:
         return _bound(transforms.call, callee)
     if generator := _generator_of(callee):
@@ -301,6 +319,7 @@ _MODELS: dict[int, Callable[..., Any]] = {
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
     **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
     **optimizers.MODELS,
+    **recurrent.MODELS,
     id(torch.Tensor.backward): gradients.tensor_backward,
     id(torch.autograd.backward): gradients.backward,
     id(torch.autograd.grad): gradients.grad,

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ...plan.constants import is_constant
 from ...runtime.run.links import FLAGS
 from ...runtime.torch_api import storage_id, version
 from ..graph.capture import Captured
@@ -25,7 +24,7 @@ from .nodes import autograd_nodes, count_user_backwards
 from .pieces import Linked, Stretch
 from .recording import Recording
 from .scalars import Scalar
-from .tape import Setter, Tape, Tensors
+from .tape import Tape, Tensors, signature
 
 
 class Linker:
@@ -145,8 +144,8 @@ class Linker:
     ) -> tuple[Captured, str]:
         r = self.r
         may_change = [index for index, entry in enumerate(inputs) if self._may_change(entry.fake)]
-        describe = functools.partial(_describe, {key: number for number, key in enumerate(flow.free)})
-        signature = describe(
+        describe = functools.partial(signature, {key: number for number, key in enumerate(flow.free)})
+        alike = describe(
             [
                 [(e.size, e.stride, e.fake.dtype, e.fake.device, e.requires_grad) for e in inputs],
                 [(e.function, e.args, e.kwargs, e.results, e.tags) for e in (*stretch.settings, *stretch.entries)],
@@ -154,16 +153,16 @@ class Linker:
                 [id(tensor) in stretch.spent for tensor in exported],
             ]
         )
-        if signature not in self._captured:
+        if alike not in self._captured:
             captured = capturing.capture_stretch(r, stretch, inputs, copied, exported, aliases)
             ends = [*taken, *(inputs[index].fake for index in copied)]
             starts = (entry.fake.grad_fn for index, entry in enumerate(inputs) if index not in copied)
             user_backwards = count_user_backwards(autograd_nodes(ends, *starts))
             capturing.complete_backward(r, captured, inputs, user_backwards, may_change)
-            self._captured[signature] = captured, (key := captured.computation.key())
+            self._captured[alike] = captured, (key := captured.computation.key())
             self._nodes += 0 if key in r.pieces.computations else capturing.forward_size(captured)
             r.limit(self._nodes)
-        return self._captured[signature]
+        return self._captured[alike]
 
     def _may_change(self, fake: torch.Tensor) -> bool:
         kind, source = self._slots[id(fake)]
@@ -180,21 +179,3 @@ class Linker:
 
 def _expressions(*numbers: Any) -> list[Any]:
     return list(map(symbolic.expression, numbers))
-
-
-def _describe(numbers: dict[int, int], value: Any) -> Any:
-    """Equal only for values that are replayed alike. Tensors are numbered in the order of their first use."""
-    kind, describe = type(value), functools.partial(_describe, numbers)
-    if issubclass(kind, torch.Tensor):
-        return torch.Tensor, numbers.setdefault(id(value), len(numbers))
-    if kind in symbolic.SYMBOLIC:
-        return kind, symbolic.expression(value)
-    if is_constant(value):
-        return kind, repr(value)
-    if issubclass(kind, (tuple, list)):
-        return kind, *map(describe, value)
-    if kind is Setter:
-        return value
-    if kind in (dict, slice):
-        return kind, describe([*value.items()] if kind is dict else [value.start, value.stop, value.step])
-    return (kind, describe([value.func, value.args, value.keywords])) if kind is functools.partial else id(value)

@@ -42,8 +42,15 @@ def depending_on(nodes: Iterable[Any], sources: Iterable[Any]) -> set[Any]:
     return found
 
 
+def has_own_backward(node: Any) -> bool:
+    """Whether it is a custom Function's, or a loop's."""
+    return isinstance(node, fakes.PythonNode) and not (is_input_node(node) or is_call_node(node))
+
+
 def count_user_backwards(nodes: Iterable[Any]) -> int:
-    return sum(isinstance(node, fakes.PythonNode) and not (is_input_node(node) or is_call_node(node)) for node in nodes)
+    return sum(
+        has_own_backward(node) and not getattr(fakes.function_of(node), "is_plain_loop", False) for node in nodes
+    )
 
 
 class Saves:

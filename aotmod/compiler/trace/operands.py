@@ -15,7 +15,7 @@ from ..torch_api import fakes
 from .recording import Recording
 from .scalars import Scalar
 
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|[lg][te])_{0,2}")
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|[lg][te]|eq|ne)_{0,2}")
 _OF_FLOATS = re.compile(r"(__[ri]?)?(pow|lerp|cl(amp|ip)(_min|_max)?)_{0,2}")
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}  # each scales the second operand
 

@@ -25,7 +25,7 @@ def no_side_effects(r: Recording, roots: Any, where: str, repair: str) -> Iterat
     """The overlay counts writes to what is from outside. What the call made earlier is compared afterwards."""
     writes, states = r.m.overlay.writes, _states(r, roots)
     yield
-    changed = (len(now := _state(r, obj)) != len(old) or any(map(operator.is_not, old, now)) for obj, old in states)
+    changed = (len(now := held_by(r, obj)) != len(old) or any(map(operator.is_not, old, now)) for obj, old in states)
     if r.m.overlay.writes != writes or any(changed):
         r.refuse(f"has a side effect in {where}", repair)
 
@@ -36,20 +36,23 @@ def _states(r: Recording, roots: Any) -> list[tuple[Any, list[Any]]]:
     pending = [roots, list(overlay.effects()), list(overlay.variables.values())]
     while pending:
         obj = pending.pop()
-        is_fixed = is_constant(obj) or issubclass(type(obj), (type, types.ModuleType)) or r.m.host.is_symbol(obj)
+        is_fixed = (
+            is_constant(obj)
+            or issubclass(type(obj), (type, types.ModuleType, types.CodeType))
+            or r.m.host.is_symbol(obj)
+        )
         if id(obj) not in found and not is_fixed and r.m.outside.read_of(obj) is None:
-            found[id(obj)] = obj, _state(r, obj)
+            found[id(obj)] = obj, held_by(r, obj)
             pending += found[id(obj)][1]
     return list(found.values())
 
 
-def _state(r: Recording, obj: Any) -> list[Any]:
-    """The objects that one holds."""
+def held_by(r: Recording, obj: Any) -> list[Any]:
     kind = type(obj)
     if issubclass(kind, torch.Tensor):
         return list(r.attributes.get(id(obj), (None, {}))[1].values())
     if kind is types.FunctionType:
-        return [obj.__closure__, obj.__defaults__, obj.__kwdefaults__, *vars(obj).values()]
+        return [obj.__code__, obj.__closure__, obj.__defaults__, obj.__kwdefaults__, *vars(obj).values()]
     if is_native_iterator(kind):  # how far it has got cannot be seen
         return [object()]
     if pure.is_new_array(r.m, obj):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 
 from ...plan.model import Computation, Link
 from ...runtime import torch_api as runtime_api
-from ...runtime.run import graphs, links, randomness, reference, sealed
+from ...runtime.run import graphs, links, loop, randomness, reference, sealed
 from ...runtime.run.layout import copy_exactly
+from ..graph.loops import STEP_GRAPHS
 from ..torch_api import fakes, fx
 from . import settings
 from .pieces import Linked, Stretch
@@ -21,7 +23,7 @@ from .tape import Tape, tensors_in
 
 SHARED_BYTES = 1 << 20  # a larger parameter is copied only if it is seen to be updated
 
-_AGAIN = "reads a value after a custom operator or a scan, which a trace must not run"
+_AGAIN = "reads a value after a custom operator, which a trace must not run"
 
 
 class _OnlyTorch(fx.DispatchMode):
@@ -30,6 +32,9 @@ class _OnlyTorch(fx.DispatchMode):
         return True  # as for fakes.Counting
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(func) in loop.OPERATORS:
+            with self:
+                return loop.repeat(functools.partial(reference.run_step, STEP_GRAPHS[args[0]]), *args[1:])
         if graphs.is_users(str(func)):
             raise _Foreign
         return func(*args, **(kwargs or {}))
@@ -61,8 +66,8 @@ def real(r: Recording, values: Any) -> Any:
     with running(r):
         for piece in r.pieces.list[reality.done :]:
             _run(r, reality, piece)
-    reality.done = len(r.pieces.list)
-    return reality.replay.value(values)
+        reality.done = len(r.pieces.list)
+        return reality.replay.value(values)
 
 
 @contextlib.contextmanager

@@ -42,6 +42,17 @@ class Reality:
     shared: set[Any] = field(default_factory=set)
 
 
+@dataclass
+class Loops:
+    """What rolling.py has done so far. A loop is known by its line."""
+
+    turn: Any = None  # the step that is being traced
+    rolled: list[Any] = field(default_factory=list)
+    lists: dict[int, Any] = field(default_factory=dict)  # by id: those that a loop adds to
+    stale: dict[int, tuple[torch.Tensor, Any]] = field(default_factory=dict)  # by id: a step's tensor, and its loop
+    copies: list[tuple[torch.Tensor, int, Any]] = field(default_factory=list)  # eager shares their memory: see check
+
+
 class Recording:
     def __init__(self, machine: Machine, history: History, choices: Choices, state: dict[str, Any]) -> None:
         self.m, self.refuse, self.choices, self.state = machine, machine.refuse, choices, state
@@ -68,6 +79,7 @@ class Recording:
         self.devices: list[torch.device] = []  # of the `with torch.device(...)` blocks that are open
         self.regions: list[Region] = []  # see functions.py
         self.bodies: list[dict[str, Any]] = []  # the graphs of each scan
+        self.loops = Loops()
         self.replay_places: list[Place] = []
         self.reality: Reality | None = None
         self.recomputing: list[int] = []  # the ids of the memoised functions that are being traced
@@ -108,6 +120,10 @@ class Recording:
         finally:
             torch.set_autocast_cache_enabled(caching)
 
+    def line(self) -> Any:
+        frame = self.m.course.frame()
+        return frame and (frame.f_code, frame.f_lineno)
+
     def can_link(self) -> bool:
         """Whether a link may come next. A child that is traced apart is one computation."""
         return not (self.tapes[1:] or self.devices or self.in_backward or isinstance(self.m.reads, InnerReads))
@@ -147,6 +163,8 @@ class Recording:
 
     def tensor_for(self, number: Any, dtype: torch.dtype) -> torch.Tensor:
         """The graph's input that holds a number."""
+        if type(number) is Scalar and number.step:
+            return number.step.turn.tensor_for(number, dtype)
         source = f"scalar({number.name if type(number) is Scalar else literal(number)}, {dtype})"
         if source not in self.inputs:
             entry = self.inputs[source] = Input(scalar(value_of(number), dtype), [], [], False, False)

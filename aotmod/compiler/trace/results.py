@@ -17,6 +17,8 @@ from ..python.texts import Text
 from ..torch_api import symbolic
 from .recording import Recording
 from .scalars import Scalar
+from .series import Series
+from .turns import is_stepping
 
 Recipe = list[Any]
 
@@ -41,6 +43,8 @@ class Results:
         kind = type(value)
         if is_constant(value):
             return ["const", encode(value)]
+        if kind is Series or id(value) in self.r.loops.lists or is_stepping(value):
+            self.r.loops.lists.get(id(value), value.step.turn if is_stepping(value) else value).give_up()
         if (kind in symbolic.SYMBOLIC or kind is Scalar) and self.r.shapes.scalars.is_late(value):
             self.late.append(value)
             return ["late", len(self.late) - 1]

@@ -27,6 +27,8 @@ class Scalar:
     __lt__: Callable[..., bool]  # these and the other operators are added below
     __gt__: Callable[..., bool]
 
+    step: Any = None  # for one that depends on the index of a rolled loop, and has no name: see turns.py
+
     def __init__(self, scalars: Scalars, value: Any, source: int | _Text | None, restless: bool = False) -> None:
         self.scalars, self.value, self.is_fixed = scalars, value, False
         operands = source[1] if type(source) is tuple else ()
@@ -40,7 +42,16 @@ class Scalar:
             self.name = f"n{len(scalars.sources)}"
             scalars.sources.append(source)
 
+    @classmethod
+    def stepping(cls, scalars: Scalars, value: Any, step: Any) -> Scalar:
+        self = cls.__new__(cls)
+        self.scalars, self.value, self.step, self.read = scalars, value, step, None
+        self.is_fixed = self.is_late = self.is_restless = False
+        return self
+
     def fix(self) -> Any:
+        if self.step:
+            self.step.turn.give_up()
         if self.read is not None:
             self.scalars.reads.guard(self.read, "const", encode(self.value))
         elif not self.is_fixed:
@@ -89,6 +100,10 @@ def value_of(number: Any) -> Any:
     return number.value if type(number) is Scalar else symbolic.hint(number)
 
 
+def _identity(number: Any) -> Any:
+    return id(number) if type(number) is Scalar else (type(number), str(symbolic.expression(number)))
+
+
 class Scalars:
     """``fix`` fixes any kind of number."""
 
@@ -103,10 +118,14 @@ class Scalars:
         return number.is_late if type(number) is Scalar else self._symbols.is_late(number)
 
     def of(self, number: Any) -> Scalar:
-        return number if type(number) is Scalar else Scalar(self, value_of(number), ("{}", [number]))
+        if type(number) is not Scalar and (key := _identity(number)) not in self._computed:
+            self._computed[key] = Scalar(self, value_of(number), ("{}", [number]))
+        return number if type(number) is Scalar else self._computed[key]
 
     def compute(self, function: Callable[..., Any], template: str, *operands: Any) -> Any:
         """A scalar, or for a comparison, its answer with a guard."""
+        if step := next((each.step for each in operands if type(each) is Scalar and each.step), None):
+            return step.turn.compute(function, template, operands)
         try:
             value = function(*map(value_of, operands))
         except (ArithmeticError, ValueError, TypeError):
@@ -117,7 +136,7 @@ class Scalars:
         if type(value) is bool:
             self.assumed.append((template if value else f"not {template}", operands))
             return value
-        key = template, *(literal(each) if type(each) in (int, float) else id(each) for each in operands)
+        key = template, *map(_identity, operands)
         if key in self._computed:  # an optimizer computes the same for each weight
             return self._computed[key]
         result = self._computed[key] = Scalar(self, value, (template, operands))

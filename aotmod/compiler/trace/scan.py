@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..graph.loops import like
 from ..python import protocols
+from ..torch_api import fakes
 from . import functions
 from .purity import no_side_effects
 from .recording import Recording
@@ -27,21 +29,49 @@ def record(r: Recording, user_step: Any, step: Any, carry: Tensors, xs: Tensors,
             parts = r.m.call(step, own[: len(carry)], own[len(carry) :])
         outputs = [tensor for part in parts for tensor in protocols.iterate(r.m, part)]
         tape.note(outputs)
-        functions.record_backwards(r, outputs, tape.free.values())
+        user_backwards = functions.record_backwards(r, outputs, tape.free.values())
     shared = list(tape.free.values())
 
     def body(*inputs: torch.Tensor) -> Tensors:
         replay = r.replay([*own, *shared], inputs)
         replay.run(tape)
-        return list(map(fresh, replay.value(outputs)))
+        return replay.value(outputs)
 
+    results = loop(r, body, carry, xs, shared, reverse, is_custom=bool(user_backwards))
+    r.in_scan = False
+    return results
+
+
+def loop(
+    r: Recording,
+    step: Callable[..., Tensors],
+    carry: Tensors,
+    xs: Tensors,
+    shared: Tensors,
+    reverse: bool = False,
+    tracked: list[bool] | None = None,
+    is_custom: bool = False,
+) -> Tensors:
+    """The last carry and the stacked ys. ``tracked`` says which carries require grad, if that is known."""
+    inputs = [*carry, *xs, *shared]
+    if tracked is None:
+        tracked = [any(tensor.requires_grad for tensor in inputs)] * len(carry)
     try:
-        with r.symbols.faking():
-            loop = Loop(r.symbols, r.refuse, body, carry, xs, shared)
-            results = loop.apply([*carry, *xs, *shared], reverse)
+        with r.symbols.faking(), fakes.without_saving_hooks():
+            made = Loop(
+                r.symbols,
+                r.refuse,
+                lambda *given: list(map(fresh, step(*given))),
+                carry,
+                xs,
+                shared,
+                tracked,
+                len(r.bodies),
+            )
+        made.is_custom = is_custom
+        results = r.run(made.apply, (inputs, reverse), {})
     except Exception as error:
         r.m.course.end(error)
-    r.in_scan = False
-    r.bodies.append(loop.steps)
-    r.record(loop.apply, ([*carry, *xs, *shared], reverse), {}, results)
+    r.bodies.append(made.steps)
+    r.record(made.apply, (inputs, reverse), {}, results, *["frozen"] * (not torch.is_grad_enabled()))
     return list(results)

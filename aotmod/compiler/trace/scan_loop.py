@@ -43,7 +43,8 @@ def _halves(computation: Computation, own_count: int) -> tuple[Graph, Graph]:
 def _run(graph: Graph, inputs: list[Any], dead: Container[int] = ()) -> list[Any]:
     def run(index: int, node: graphs.Node, values: graphs.Values) -> Any:
         is_view = node[0] in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
-        value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], []], values)
+        tags = ["frozen"] * ("frozen" in node[3])
+        value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], tags], values)
         # Not zero times a slope, which may be infinite.
         return _zeros(value.shape, value) if index in dead and isinstance(value, torch.Tensor) else value
 
@@ -71,13 +72,17 @@ class Loop:
         carry: Tensors,
         xs: Tensors,
         shared: Tensors,
+        tracked: list[bool],
+        serial: int,
     ) -> None:
-        self.symbols = symbols
+        self.symbols, self._serial = symbols, serial
+        self.is_custom = False  # its step has a backward of the user's
         self.steps: dict[str, Graph] = {}
         self._backwards: dict[_Roles, Callable[..., Tensors]] = {}
         self.carry_count, self.own_count = len(carry), len(carry) + len(xs)
-        training = torch.is_grad_enabled() and any(t.requires_grad for t in (*carry, *xs, *shared))
-        inputs = [like(t, training) for t in carry] + [like(x[0], x.requires_grad) for x in xs]
+        inputs = [like(t, flag and torch.is_grad_enabled()) for t, flag in zip(carry, tracked)] + [
+            like(x[0], x.requires_grad) for x in xs
+        ]
         inputs += [like(t, t.requires_grad) for t in shared]
         computation, _, used, _ = capture(step, inputs, self.symbols, prune=False)
         if computation.mutated:
@@ -98,9 +103,16 @@ class Loop:
     def _loop(self, body: Callable[..., Tensors], inputs: Tensors) -> Callable[..., Tensors]:
         with torch.no_grad(), fakes.no_autocast():
             computation, _, used, _ = capture(body, list(map(like, inputs)), self.symbols, prune=False)
-        key = digest(computation.graph.identity(), str(torch.get_default_dtype()))
+        serial = [self._serial] * computation.random  # or two equal loops would be merged, and draw only once
+        key = digest(computation.graph.identity(), str(torch.get_default_dtype()), *serial)
         STEP_GRAPHS[key] = self.steps[key] = computation.graph
-        return functools.partial(torch.ops.aotmod.loop.default, key, self._values_of(used))
+        op, symbols = getattr(torch.ops.aotmod.loop, "random" if serial else "default"), self._values_of(used)
+
+        def run(carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
+            is_real = type(xs[0]) in (torch.Tensor, torch.nn.Parameter)
+            return op(key, list(map(symbolic.hint, symbols)) if is_real else symbols, carry, xs, shared, reverse)
+
+        return run
 
     def _stemming_from(self, outputs: Iterable[int]) -> set[int]:
         """The values of the backward that depend on the gradients of some of the step's outputs."""
@@ -161,6 +173,8 @@ class Loop:
         loop, outputs = self, []
 
         class Scan(torch.autograd.Function):
+            is_plain_loop = not self.is_custom
+
             @staticmethod
             def forward(ctx: Any, *_: torch.Tensor) -> Any:
                 parts = inputs[: loop.carry_count], inputs[loop.carry_count : loop.own_count], inputs[loop.own_count :]

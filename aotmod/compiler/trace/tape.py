@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ...plan.constants import is_constant
 from ...runtime import interrupts
 from ..python.course import Place
 from ..torch_api import fx, symbolic
@@ -109,3 +111,21 @@ class Replay:
                 result = entry.function(*args, **kwargs)
             self.bind(entry.results, list(tensors_in(result)))
             self._places.pop()
+
+
+def signature(numbers: dict[int, int], value: Any) -> Any:
+    """Equal only for values that are replayed alike. Tensors are numbered in the order of their first use."""
+    kind, describe = type(value), functools.partial(signature, numbers)
+    if issubclass(kind, torch.Tensor):
+        return torch.Tensor, numbers.setdefault(id(value), len(numbers))
+    if kind in symbolic.SYMBOLIC:
+        return kind, symbolic.expression(value)
+    if is_constant(value):
+        return kind, repr(value)
+    if issubclass(kind, (tuple, list)):
+        return kind, *map(describe, value)
+    if kind is Setter:
+        return value
+    if kind in (dict, slice):
+        return kind, describe([*value.items()] if kind is dict else [value.start, value.stop, value.step])
+    return (kind, describe([value.func, value.args, value.keywords])) if kind is functools.partial else id(value)

@@ -19,6 +19,7 @@ from ...runtime.call.checks import current_state
 from ...runtime.run.randomness import same_random_state
 from ..python.course import Refusal
 from ..python.reads import Reads
+from . import rolling
 from .attempt import Attempt
 from .choices import Choices, Restart, Traced
 from .host import start_recording
@@ -88,6 +89,8 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
     """Give up one thing that may have caused the failure. False if there is nothing left to give up."""
     choices, sources = attempt.r.choices, attempt.r.shapes.sources.values()
     is_error, scalars = isinstance(failure, Exception), attempt.r.shapes.scalars.sources
+    if rolling.blame(attempt.r, failure):
+        return True
     if attempt.linking and not choices.flat:
         choices.flat = True
     elif attempt.r.recomputing:

@@ -111,7 +111,11 @@ class Boundary : public Call {
   int threads() override { return has_team() = true, at::get_num_threads(); }
 
   View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) override {
-    View v = view(nullptr, itemsize, input_count_ + made_.size(), size, stride);
+    return tensor_like(view(nullptr, itemsize, 0, size, stride), dtype);
+  }
+
+  View tensor_like(View v, int dtype) {
+    v.owner = input_count_ + made_.size();
     made_.push_back(new_tensor(v, c10::ScalarType(dtype)));
     returned_.push_back(false);
     v.data = static_cast<char*>(made_.back().storage().mutable_data());

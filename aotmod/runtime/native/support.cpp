@@ -27,6 +27,7 @@ Context& globalContext();
 #include "attention.h"
 #include "outputs.h"
 #include "call.h"
+#include "loop.h"
 #include "held.h"
 #include "shortcut.h"
 #include "twin.h"
@@ -94,6 +95,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"hold", PyCFunction(aotmod::hold), METH_FASTCALL, nullptr},
                                   {"shortcut", PyCFunction(aotmod::shortcut), METH_FASTCALL, nullptr},
                                   {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},
+                                  {"run_loop", PyCFunction(aotmod::run_loop), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
                                   {"are_apart", aotmod::are_apart, METH_O, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},

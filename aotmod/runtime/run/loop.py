@@ -1,4 +1,4 @@
-"""The operator that a compiled ``scan`` becomes, forward and backward: a loop over one compiled step."""
+"""The operator that a ``scan`` or a rolled loop becomes, forward and backward: a loop over one compiled step."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...plan.model import Program
+from ..native import loader
 from ..source import evaluate, number_symbols
 from . import graphs
 from .graphs import Kernels
@@ -19,35 +20,46 @@ Tensors = list[torch.Tensor]
 # Set while this thread traces: what a call of scan goes to.
 tracer: contextvars.ContextVar[Any] = contextvars.ContextVar("scan tracer", default=None)
 
-_steps: dict[str, Callable[[list[int]], Kernels]] = {}
+OPERATORS = ("aotmod.loop.default", "aotmod.loop.random")
+
+_steps: dict[str, Callable[..., Kernels]] = {}
 
 
 def register_step(key: str, kernels: Kernels, program: Program) -> None:
     plain = functools.cache(lambda: graphs.to_kernels(program.graph, "step"))
 
-    def choose(symbols: list[int]) -> Kernels:
+    @functools.lru_cache(maxsize=256)
+    def choose(*symbols: int) -> Kernels:
         return kernels if all(evaluate(guard, number_symbols(symbols)) for guard in program.guards) else plain()
 
     _steps[key] = choose
 
 
-def _loop(key: str, symbols: list[int], carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
-    """The step maps (carry, one slice of each x, shared) to (carry, ys). Returns the last carry and the stacked ys."""
-    step, count = _steps[key](symbols), len(carry)
-    state = [tensor.contiguous() for tensor in carry]
-    shared = [tensor.contiguous() for tensor in shared]
-    slices = list(zip(*(x.contiguous().unbind() for x in xs)))
-    ys = []
+def repeat(step: Kernels, symbols: list[int], carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
+    """The step maps (carry, one slice of each x, shared) to (carry, ys). Returns the last carry and the stacked ys.
+
+    native/loop.h does the same for a step that is wholly native.
+    """
+    state, xs, shared = ([tensor.contiguous() for tensor in tensors] for tensors in (carry, xs, shared))
+    if loader.is_native(step):
+        return list(
+            loader.support.run_loop(step, [*symbols, *state, *xs, *shared], len(symbols), len(state), len(xs), reverse)
+        )
+    slices, ys = list(zip(*(x.unbind() for x in xs))), []
     for x in reversed(slices) if reverse else slices:
         outputs = step([*symbols, *state, *x, *shared])
-        state = outputs[:count]  # type: ignore[assignment]
-        ys.append(outputs[count:])
+        state = outputs[: len(carry)]  # type: ignore[assignment]
+        ys.append(outputs[len(carry) :])
     # A step may hand back one of its inputs, but an operator must not.
     return [*(tensor.clone() for tensor in state), *map(torch.stack, zip(*(reversed(ys) if reverse else ys)))]
 
 
+def _loop(key: str, symbols: list[int], *rest: Any) -> Tensors:
+    return repeat(_steps[key](*symbols), symbols, *rest)
+
+
 LIBRARY = torch.library.Library("aotmod", "FRAGMENT")
-LIBRARY.define(
-    "loop(str key, SymInt[] symbols, Tensor[] carry, Tensor[] xs, Tensor[] shared, bool reverse) -> Tensor[]"
-)
-LIBRARY.impl("loop", _loop, "CompositeExplicitAutograd")
+for _name, _tags in (("loop", []), ("loop.random", [torch.Tag.nondeterministic_seeded])):
+    _schema = "(str key, SymInt[] symbols, Tensor[] carry, Tensor[] xs, Tensor[] shared, bool reverse) -> Tensor[]"
+    LIBRARY.define(_name + _schema, tags=_tags)
+    LIBRARY.impl(_name, _loop, "CompositeExplicitAutograd")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,12 @@ from ...plan.errors import CompileError
 from ...plan.model import Computation, Graph
 from .. import torch_api
 from ..source import number_symbols
-from . import graphs, sealed
+from . import graphs, loop, sealed
 from .graphs import Node, Values
 from .randomness import States, drawing_from
 
 Region = dict[str, list[Any]]
+Steps = dict[str, Graph]
 
 _DONE = ("aten.copy_.default", sealed.EFFECT)  # what the kernels of a forward have done, and must not be done again
 _USE_ORIGINAL = "Use the original module for this step."
@@ -31,16 +33,22 @@ def forward_only(computation: Computation, inputs: list[Any], updates: bool = Fa
     forward = (item for item in graphs.numbered(graph).items() if "backward" not in item[1][3])
     with torch.no_grad(), torch_api.no_autocast():
         for index, node in forward:
-            if node[0] not in _DONE and graphs.is_users(node[0]):
+            if node[0] not in _DONE and _is_foreign(node, computation.steps):
                 return None
             if node[0] not in _DONE[updates:] and all(used in values for used in graphs.operands(node)):
-                values[index] = graphs.call(node, values)
+                values[index] = _call(node, values, computation.steps)
     outputs = ["list", *graph.outputs[: computation.output_count]]
     return graphs.argument(outputs, values) if values.keys() >= set(graphs.references(outputs)) else None
 
 
+def _is_foreign(node: Node, steps: Steps) -> bool:
+    if node[0] in loop.OPERATORS:
+        return any(graphs.is_users(inner[0]) for inner in steps[node[1][0]].nodes)
+    return graphs.is_users(node[0])
+
+
 def partial_backward(
-    graph: Graph, inputs: list[Any], gradient_count: int, regions: Sequence[Region] = ()
+    graph: Graph, inputs: list[Any], gradient_count: int, regions: Sequence[Region] = (), steps: Steps | None = None
 ) -> tuple[Any, ...]:
     """Run a graph whose last inputs are gradients, some of them None because their outputs went unused.
 
@@ -59,7 +67,7 @@ def partial_backward(
         sources = [live[used] for used in graphs.operands(node) if used in live]
         if node[0] in _DONE and not (any(sources) if sources else "backward" in node[3]):
             return None
-        value = _call(node, values)
+        value = _call(node, values, steps)
         if sources and isinstance(value, (torch.Tensor, tuple, list)):
             live[index] = any(sources)
             if not any(sources) and isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -79,11 +87,20 @@ def partial_backward(
     )
 
 
-def _call(node: Node, values: Values) -> Any:
-    if "frozen" not in node[3] and node[0] != sealed.EFFECT:
-        return graphs.call(node, values)
-    with torch.no_grad():
-        return _detached(graphs.call(node, values))
+def _call(node: Node, values: Values, steps: Steps | None) -> Any:
+    """Given their ``steps``, loops run on ATen too."""
+    if torch.is_grad_enabled() and ("frozen" in node[3] or node[0] == sealed.EFFECT):
+        with torch.no_grad():
+            return _detached(_call(node, values, steps))
+    if steps and node[0] in loop.OPERATORS:
+        key, *operands = (graphs.argument(data, values) for data in node[1])
+        return loop.repeat(functools.partial(run_step, steps[key]), *operands)
+    return graphs.call(node, values)
+
+
+def run_step(graph: Graph, inputs: list[Any]) -> list[Any]:
+    values = graphs.compute(graph, dict(enumerate(inputs)), run=lambda _, node, values: _call(node, values, None))
+    return graphs.argument(["list", *graph.outputs], values)
 
 
 def _detached(value: Any) -> Any:
@@ -122,8 +139,11 @@ class _UserBackward(torch.autograd.Function):
 
 def differentiable_backward(computation: Computation, inputs: list[Any], gradients: list[Any], states: States) -> Any:
     """For ``create_graph=True``: run the joint graph again from the inputs, with autograd recording."""
-    if computation.steps or not all(computation.regions):
-        raise CompileError(f"create_graph=True cannot pass through a scan or a stored Function.apply. {_USE_ORIGINAL}")
+    if not all(computation.regions):
+        where = "a custom backward in the step of a scan, or a scan or a Function.apply that an older release stored"
+        raise CompileError(f"create_graph=True cannot pass through {where}. {_USE_ORIGINAL}")
     with drawing_from(states):
-        results = partial_backward(computation.graph, [*inputs, *gradients], len(gradients), computation.regions)
+        results = partial_backward(
+            computation.graph, [*inputs, *gradients], len(gradients), computation.regions, computation.steps
+        )
     return results[computation.output_count :]
