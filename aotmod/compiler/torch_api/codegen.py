@@ -101,8 +101,8 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
 
     def sums_in_chunks(kernel: Any, *args: Any, **kwargs: Any) -> bool:
         """At any size that may change. Inductor would decide by the present one, and assume that it stays below."""
-        sizes = kernel.ranges[kernel.reduction_depth :]
-        if args[0] == "sum" and args[1] is torch.float and any(size.free_symbols for size in sizes):
+        sizes = kernel.call_ranges[kernel.reduction_depth :]
+        if args[0] == "sum" and args[1] is torch.float and any(getattr(size, "free_symbols", ()) for size in sizes):
             return True
         return needs_helper(kernel, *args, **kwargs)
 

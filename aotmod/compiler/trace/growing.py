@@ -81,7 +81,8 @@ class Growing:
             items = [Segment(self._operate(torch.Tensor.__getitem__, self.rows(), key))]
         else:
             self.give_up()
-        r.loops.lists[id(copy := list(items))] = Growing(r, copy, self.loop)
+        copy = list(items)
+        r.loops.lists[id(copy)] = Growing(r, copy, self.loop)
         return copy
 
     def _flipped(self, item: Any) -> Any:

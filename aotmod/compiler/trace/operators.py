@@ -213,6 +213,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if name in ("__setitem__", "index_put", "index_put_") and args[2:] and torch.is_grad_enabled():
         args = args[0], _without_masks(r, *args[:3]), *args[2:]
     updates_data = r.choices.data_links and _UPDATES.fullmatch(name) and _check_data_update(r, args[0])
+    if name in ("__getitem__", "__setitem__") and rewrites.has_symbolic_ints(args[1]):
+        function = rewrites.index_by_symbols
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
     function = rewrites.traceable(function, name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,3 +54,23 @@ def index_by_scalar(tensor: torch.Tensor, index: Any, *value: Any) -> Any:
     after = tensor[key].dim() - dim - 1
     needs_room = isinstance(value[0], torch.Tensor) and value[0].dim() > after
     tensor[key] = value[0].unsqueeze(-after - 1) if needs_room else value[0]
+
+
+def has_symbolic_ints(index: Any) -> bool:
+    """Beside nothing but slices and the like."""
+    kinds = set(map(type, index if type(index) is tuple else (index,)))
+    return torch.SymInt in kinds and kinds <= {torch.SymInt, int, slice, type(None), type(...)}
+
+
+def dim_of(tensor: torch.Tensor, parts: Sequence[Any], place: int) -> int:
+    """The dimension that one part of such an index is for."""
+    spanned = tensor.dim() - sum(part is not None and part is not ... for part in parts)
+    return sum(spanned if part is ... else part is not None for part in parts[:place])
+
+
+def index_by_symbols(tensor: torch.Tensor, index: Any, *value: Any) -> Any:
+    """torch's own indexing would make each into a constant."""
+    parts = list(index if type(index) is tuple else (index,))
+    for place in (place for place in reversed(range(len(parts))) if type(parts[place]) is torch.SymInt):
+        tensor = tensor.select(dim_of(tensor, parts, place), parts.pop(place))
+    return tensor.__setitem__(tuple(parts), *value) if value else tensor[tuple(parts)]

@@ -78,7 +78,8 @@ class _Roll:
 
     def after(self, turn: Turn) -> None:
         r = self.r
-        self._require(turn.tape.entries and not any(entry.inner for entry in turn.tape.entries))
+        self._require(turn.tape.entries, peeling_may_help=bool(turn.reads))
+        self._require(not any(entry.inner for entry in turn.tape.entries))
         if turn is self._first:
             for tensor in _made(turn):
                 fakes.forget_value(tensor)
@@ -136,7 +137,7 @@ class _Roll:
         return first, second
 
     def close(self) -> None:
-        r, first, second = self.r, self._first, self._second
+        first, second = self.turns
         (changed, kept), (first_ys, ys) = self._changes(), self._added()
         second.tape.note([*ys, *(row.fake for row in second.writes)])
         carried: dict[int, tuple[Any, Any]] = {}

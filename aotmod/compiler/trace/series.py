@@ -49,11 +49,11 @@ def _rows(r: Recording, tensor: torch.Tensor, dim: int) -> Series | None:
     def at(index: Any) -> torch.Tensor:
         if turns.is_stepping(index):
             return index.step.turn.read(tensor, dim, index)
-        if torch.is_grad_enabled() != records or tuple(map(symbolic.expression, tensor.shape)) != shape:
+        if torch.is_grad_enabled() != records or tensor.shape != shape:
             series.give_up()
         return operators.operate(r, torch.select, tensor, dim, index)
 
-    records, shape = torch.is_grad_enabled(), tuple(map(symbolic.expression, tensor.shape))
+    records, shape = torch.is_grad_enabled(), tensor.shape
     series = Series(r, tensor.shape[dim], at)
     return series if _is_worth(r, series.length) else None
 

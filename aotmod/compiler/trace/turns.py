@@ -11,7 +11,7 @@ import torch
 from ...plan.constants import MISSING
 from ..python.following import InnerReads
 from ..torch_api import symbolic
-from . import operators
+from . import operators, rewrites
 from .choices import Peel
 from .inputs import Input
 from .recording import Recording
@@ -181,8 +181,7 @@ def index(r: Recording, tensor: torch.Tensor, key: Any, *value: Any) -> Any:
     others = (part for i, part in enumerate(parts) if i != place)
     if place is None or not all(part is None or part is ... or type(part) in (int, slice) for part in others):
         return MISSING
-    part, spanned = parts[place], tensor.dim() - sum(part is not None and part is not ... for part in parts)
-    at, dim = getattr(part, "start", part), sum(spanned if p is ... else p is not None for p in parts[:place])
+    at, dim = getattr(part := parts[place], "start", part), rewrites.dim_of(tensor, parts, place)
     turn: Turn = at.step.turn
     turn.own(at)
     if type(part) is slice:
