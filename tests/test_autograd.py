@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from aotmod.runtime.run import reference
 from helpers import close, compile, counts, gradients, pair, same_training
 
 
@@ -239,3 +240,24 @@ def test_a_custom_operator_may_update_its_argument(backend):
     compiled = compile(lambda total, x: accumulate(total, x * 2) or total + 1, backend=backend)
     compiled(total, x)
     assert compiled(total, x).tolist() == [5] * 3 and total.tolist() == [4] * 3 and counts() == (1, 1)
+
+
+def test_a_double_backward_and_one_with_an_unused_output_get_kernels(monkeypatch):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.left, self.right = nn.Linear(3, 8), nn.Linear(8, 1), nn.Linear(8, 1)
+
+        def forward(self, x):
+            h = self.body(x).tanh()
+            return self.left(h * h.detach()), (self.right(h) * 0).sqrt()
+
+    def derivatives(module, x):
+        (slope,) = torch.autograd.grad(module(x)[0].square().sum(), x, create_graph=True)
+        return gradients(slope, module, x), gradients(module(x)[0], module, x)
+
+    compiled, eager = pair(Heads(), backend="inductor", dynamic=True)
+    for rows in (5, 9):
+        x = torch.randn(rows, 3, requires_grad=True)
+        close(derivatives(compiled, x), derivatives(eager, x))
+        monkeypatch.setattr(reference, "partial_backward", None)

@@ -14,8 +14,10 @@ from ..options import Options
 from ..plan.constants import digest
 from ..plan.model import Build, Computation, Part, Plan
 from ..runtime.call.describe import why_unsaveable
-from ..runtime.run.chain import Chain
-from ..runtime.run.executable import Executable, accepts
+from ..runtime.run.chain import Chain, renumbered
+from ..runtime.run.derived import Found, Wanted
+from ..runtime.run.executable import Executable
+from ..runtime.source import accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
 from . import process
@@ -162,7 +164,7 @@ def _make(request: _Request, computation: Computation, options: Options, toolcha
     if backend == "inductor":
         log.info("the check of %s: %s %s", name, build.verdict.outcome, build.verdict.detail)
     build.seconds = round(time.perf_counter() - start, 2)
-    executable = _executables[id(build)] = Executable(build)
+    executable = _executables[id(build)] = _callable(build)
     _builds[key].append(build)
     request.made.append(build)
     if build.verdict.outcome == "failed":
@@ -203,8 +205,35 @@ def _load(build: Build, symbols: Sequence[int] | None) -> Executable | None:
         return None
     if id(build) not in _executables:
         try:
-            _executables[id(build)] = Executable(build)
+            _executables[id(build)] = _callable(build)
         except Exception as error:  # such as a system library that is too old for its kernels
             warn_once(f"aotmod cannot load stored kernels ({error}), so it builds them again.", RuntimeWarning)
             return None
     return _executables[id(build)]
+
+
+def _callable(build: Build) -> Executable:
+    is_fused = build.backend == "inductor" and not build.verdict.on_aten
+    return Executable(build, _derive if is_fused else None)
+
+
+def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
+    """It is called in the middle of a backward, which goes on operator by operator if this fails."""
+    options, made = Options(), list[Build]()
+    if not fingerprint.toolchain("inductor")["compiler"]:
+        return None
+    with process.lock:
+        try:
+            computation, taken, present, guards = compiler("graph.deriving").derive(
+                wanted, values[: len(wanted.graph.hints)]
+            )
+            given, count = [values[index] for index in taken], len(computation.graph.hints)
+            request = _Request(computation.key(), given[:count], lambda: given, "a further backward", made)
+            executable = _executable(request, options, computation)
+        except Exception:
+            log.debug("a further backward could not be built", exc_info=True)
+            return None
+        counts["builds"] += bool(made)
+    assert executable
+    guards += [renumbered(guard, [f"s{index}" for index in taken]) for guard in executable.build.guards()]
+    return Found(executable.run, taken, present, guards)

@@ -7,7 +7,7 @@ import linecache
 import math
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -64,3 +64,7 @@ def number_symbols(values: Iterable[Any]) -> dict[str, Any]:
 
 def names_in(expression: str) -> tuple[str, ...]:
     return _expression(expression).co_names
+
+
+def accepts(guards: Sequence[str], symbols: Sequence[int]) -> bool:
+    return all(evaluate(guard, number_symbols(symbols)) for guard in guards)

@@ -123,22 +123,25 @@ def interpret(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
     return tuple(graphs.argument(output, values) for output in graph.outputs)
 
 
+def fake_inputs(graph: Graph, hints: Sequence[int]) -> tuple[Symbols, list[Any]]:
+    """New symbols, and the graph's first values in terms of them."""
+    symbols, sizes = Symbols(), {n for spec in graph.inputs for n in (*spec.size, *spec.stride)}
+    counted = set().union(*map(names_in, graph.counts))
+    for index, hint in enumerate(hints):
+        if f"s{index}" in counted:
+            symbols.add_count(hint, is_size=f"s{index}" in graph.counts)
+        else:
+            symbols.add(hint, is_size=f"s{index}" in sizes and hint > 1)
+    scope = number_symbols(symbols.values)
+    tensors = (symbols.tensor(*graphs.layout_of(s, scope), graphs.dtype_of(s), s.device) for s in graph.inputs)
+    return symbols, [*symbols.values, *tensors]
+
+
 class Retraced:
     """A portable graph as an FX graph again, with fake inputs and symbols of its own."""
 
     def __init__(self, graph: Graph, decompositions: Callable[[Graph, Symbols], dict[Any, Any]] | None = None) -> None:
-        self.symbols = Symbols()
-        sizes = {n for spec in graph.inputs for n in (*spec.size, *spec.stride)}
-        counted, self.counts = set().union(*map(names_in, graph.counts)), graph.counts
-        for index, hint in enumerate(graph.hints):
-            if f"s{index}" in counted:
-                self.symbols.add_count(hint, is_size=f"s{index}" in graph.counts)
-            else:
-                self.symbols.add(hint, is_size=f"s{index}" in sizes and hint > 1)
-        scope = number_symbols(self.symbols.values)
-        self.inputs = list(self.symbols.values)
-        for spec in graph.inputs:
-            self.inputs.append(self.symbols.tensor(*graphs.layout_of(spec, scope), graphs.dtype_of(spec), spec.device))
+        (self.symbols, self.inputs), self.counts = fake_inputs(graph, graph.hints), graph.counts
         with self.symbols.faking(), resizing.kept_whole():
             table = decompositions and decompositions(graph, self.symbols)
             record = fx.make_fx(lambda *inputs: interpret(graph, *inputs), table)

@@ -7,8 +7,9 @@ from typing import Any
 
 from ...plan.model import Part, Plan
 from ...runtime.run import chain, randomness, reference
-from ...runtime.run.executable import Executable, accepts
+from ...runtime.run.executable import Executable
 from ...runtime.run.layout import copy_exactly
+from ...runtime.source import accepts
 from .backends import neutral_state
 from .stand_ins import StandIns
 

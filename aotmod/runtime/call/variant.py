@@ -15,9 +15,8 @@ from ...plan.model import Plan
 from .. import torch_api
 from ..run import randomness, sealed
 from ..run.chain import Chain, renumbered, within
-from ..run.executable import accepts
 from ..run.links import OffPath, scalar
-from ..source import SIZE_NAMES, as_tuple, attempt, function_source, identifier, run_source
+from ..source import SIZE_NAMES, accepts, as_tuple, attempt, function_source, identifier, run_source
 from . import effect_source, held, shortcut
 from .checks import Learner, overlap
 from .gather import Gather

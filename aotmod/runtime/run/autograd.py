@@ -12,6 +12,7 @@ from .. import torch_api
 from ..native import loader
 from ..source import evaluate, number_symbols
 from . import reference
+from .derived import Derived, Deriver, Wanted
 from .graphs import Kernels, dtype_of, layout_of
 from .layout import conform, copy_exactly, lay_out, memory_order
 from .randomness import States, torch_states
@@ -19,7 +20,7 @@ from .randomness import States, torch_states
 _MODIFIED = "create_graph=True needs an input that was modified by an inplace operation"
 
 
-def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
+def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | None = None) -> Kernels:
     computation, forward_graph = build.computation, build.programs["forward"].graph
     run_forward, run_backward = kernels["forward"], kernels["backward"]
     symbol_count, output_count = len(forward_graph.hints), computation.output_count
@@ -43,6 +44,13 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
     copied += [symbol_count + i for i in computation.unsaved if symbol_count + i in saved_at]
     # Only a double backward needs these.
     spare = [position for position in positions if position not in saved_at or position in copied]
+    steps = {name: p.graph for name, p in build.programs.items() if name not in ("forward", "backward")}
+    partly = Derived(
+        Wanted(build.programs["backward"].graph, len(orders), 0, steps),
+        derive,
+    )
+    is_plain = not (computation.random or computation.regions or computation.mutated)
+    again = Derived(Wanted(computation.graph, len(orders), output_count, {}), derive if is_plain else None)
 
     class Compiled(torch.autograd.Function):
         @staticmethod
@@ -90,10 +98,11 @@ def differentiable(build: Build, kernels: dict[str, Kernels]) -> Kernels:
         values += laid_out
         if all(map(torch_api.is_plain_gradient, laid_out)):
             return tuple(run_backward(values))
-        return reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
+        return partly(values) or reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
 
     def twice(inputs: list[Any], gradients: Sequence[Any], states: States) -> tuple[Any, ...]:
-        return reference.differentiable_backward(computation, inputs, list(map(_as_traced, gradients, orders)), states)
+        laid_out = list(map(_as_traced, gradients, orders))
+        return again(inputs + laid_out) or reference.differentiable_backward(computation, inputs, laid_out, states)
 
     def _inputs(ctx: Any, saved: Sequence[Any]) -> list[Any]:
         """The forward's inputs as they were then, joined to the autograd graph."""

@@ -13,9 +13,10 @@ import torch
 from ...plan.model import Build, Program
 from .. import torch_api
 from ..native import loader
-from ..source import SIZE_NAMES, evaluate, number_symbols, run_source
+from ..source import SIZE_NAMES, run_source
 from . import gpu, graphs, loop, sealed
 from .autograd import differentiable
+from .derived import Deriver
 from .graphs import Kernels
 from .layout import as_promised
 
@@ -25,7 +26,7 @@ EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 class Executable:
     """``run(inputs)`` gives the outputs, with an autograd node behind them in training."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, derive: Deriver | None = None) -> None:
         self.build, computation = build, build.computation
         self._output_count = computation.output_count
         self.kernels = load_programs(build)
@@ -34,16 +35,12 @@ class Executable:
         # Any other code is made of ATen calls, which autograd and autocast would see.
         self.is_native = loader.is_native(self.kernels["forward"])
         self.run: Kernels = (
-            differentiable(build, self.kernels) if computation.differentiable else self.kernels["forward"]
+            differentiable(build, self.kernels, derive) if computation.differentiable else self.kernels["forward"]
         )
 
     def bare(self, inputs: list[Any]) -> Sequence[Any]:
         """The outputs, with no autograd node."""
         return self.kernels["forward"](inputs)[: self._output_count]
-
-
-def accepts(guards: Sequence[str], symbols: Sequence[int]) -> bool:
-    return all(evaluate(guard, number_symbols(symbols)) for guard in guards)
 
 
 def wrapper_namespace() -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 
 from ...plan.model import Program
 from ..native import loader
-from ..source import evaluate, number_symbols
+from ..source import accepts
 from . import graphs
 from .graphs import Kernels
 
@@ -30,7 +30,7 @@ def register_step(key: str, kernels: Kernels, program: Program) -> None:
 
     @functools.lru_cache(maxsize=256)
     def choose(*symbols: int) -> Kernels:
-        return kernels if all(evaluate(guard, number_symbols(symbols)) for guard in program.guards) else plain()
+        return kernels if accepts(program.guards, symbols) else plain()
 
     _steps[key] = choose
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .randomness import States, drawing_from
 
 Region = dict[str, list[Any]]
 Steps = dict[str, Graph]
+Call = Callable[[Node, Values], Any]
 
 _DONE = ("aten.copy_.default", sealed.EFFECT)  # what the kernels of a forward have done, and must not be done again
 _USE_ORIGINAL = "Use the original module for this step."
@@ -36,7 +37,7 @@ def forward_only(computation: Computation, inputs: list[Any], updates: bool = Fa
             if node[0] not in _DONE and _is_foreign(node, computation.steps):
                 return None
             if node[0] not in _DONE[updates:] and all(used in values for used in graphs.operands(node)):
-                values[index] = _call(node, values, computation.steps)
+                values[index] = _on_aten(computation.steps, node, values)
     outputs = ["list", *graph.outputs[: computation.output_count]]
     return graphs.argument(outputs, values) if values.keys() >= set(graphs.references(outputs)) else None
 
@@ -48,7 +49,7 @@ def _is_foreign(node: Node, steps: Steps) -> bool:
 
 
 def partial_backward(
-    graph: Graph, inputs: list[Any], gradient_count: int, regions: Sequence[Region] = (), steps: Steps | None = None
+    graph: Graph, inputs: list[Any], gradient_count: int, regions: Sequence[Region] = (), call: Call = graphs.call
 ) -> tuple[Any, ...]:
     """Run a graph whose last inputs are gradients, some of them None because their outputs went unused.
 
@@ -67,7 +68,7 @@ def partial_backward(
         sources = [live[used] for used in graphs.operands(node) if used in live]
         if node[0] in _DONE and not (any(sources) if sources else "backward" in node[3]):
             return None
-        value = _call(node, values, steps)
+        value = _unless_frozen(call, node, values)
         if sources and isinstance(value, (torch.Tensor, tuple, list)):
             live[index] = any(sources)
             if not any(sources) and isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -87,20 +88,24 @@ def partial_backward(
     )
 
 
-def _call(node: Node, values: Values, steps: Steps | None) -> Any:
-    """Given their ``steps``, loops run on ATen too."""
-    if torch.is_grad_enabled() and ("frozen" in node[3] or node[0] == sealed.EFFECT):
-        with torch.no_grad():
-            return _detached(_call(node, values, steps))
-    if steps and node[0] in loop.OPERATORS:
-        key, *operands = (graphs.argument(data, values) for data in node[1])
-        return loop.repeat(functools.partial(run_step, steps[key]), *operands)
-    return graphs.call(node, values)
+def _unless_frozen(call: Call, node: Node, values: Values) -> Any:
+    if "frozen" not in node[3] and node[0] != sealed.EFFECT:
+        return call(node, values)
+    with torch.no_grad():
+        return _detached(call(node, values))
+
+
+def _on_aten(steps: Steps, node: Node, values: Values) -> Any:
+    """A loop too, so that autograd sees each of its steps."""
+    if node[0] not in loop.OPERATORS:
+        return graphs.call(node, values)
+    key, *operands = (graphs.argument(data, values) for data in node[1])
+    return loop.repeat(functools.partial(run_step, steps[key]), *operands)
 
 
 def run_step(graph: Graph, inputs: list[Any]) -> list[Any]:
-    values = graphs.compute(graph, dict(enumerate(inputs)), run=lambda _, node, values: _call(node, values, None))
-    return graphs.argument(["list", *graph.outputs], values)
+    run = lambda _, node, values: _unless_frozen(graphs.call, node, values)
+    return graphs.argument(["list", *graph.outputs], graphs.compute(graph, dict(enumerate(inputs)), run=run))
 
 
 def _detached(value: Any) -> Any:
@@ -143,7 +148,6 @@ def differentiable_backward(computation: Computation, inputs: list[Any], gradien
         where = "a custom backward in the step of a scan, or a scan or a Function.apply that an older release stored"
         raise CompileError(f"create_graph=True cannot pass through {where}. {_USE_ORIGINAL}")
     with drawing_from(states):
-        results = partial_backward(
-            computation.graph, [*inputs, *gradients], len(gradients), computation.regions, computation.steps
-        )
+        call = functools.partial(_on_aten, computation.steps)
+        results = partial_backward(computation.graph, inputs + gradients, len(gradients), computation.regions, call)
     return results[computation.output_count :]

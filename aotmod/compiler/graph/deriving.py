@@ -1,0 +1,54 @@
+"""Captures what runtime/run/reference.py would run operator by operator, as a computation of its own."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from ...plan.model import Computation
+from ...runtime.run import graphs, reference
+from ...runtime.run.derived import Wanted
+from . import loops, portable
+from .capture import capture
+
+
+class Derivation(NamedTuple):
+    """As ``Found``. The ``conditions`` are on the symbols of the graph that it came from."""
+
+    computation: Computation
+    taken: list[int]
+    present: list[bool]
+    conditions: list[str]
+
+
+def derive(wanted: Wanted, hints: list[int]) -> Derivation:
+    with ThreadPoolExecutor(1) as pool:  # which is not in the middle of a backward
+        return pool.submit(_derive, wanted, hints).result()
+
+
+def _derive(wanted: Wanted, hints: list[int]) -> Derivation:
+    loops.STEP_GRAPHS.update(wanted.steps)
+    symbols, inputs = portable.fake_inputs(wanted.graph, hints)
+    places = [index for index, flag in enumerate(wanted.flags, len(hints)) if flag is not None]
+    present: list[bool] = []
+
+    def call(node: graphs.Node, values: graphs.Values) -> Any:
+        return portable.call_node([*node[:3], ["frozen"] * ("frozen" in node[3])], values)
+
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = dict(enumerate(symbols.values)) | dict(zip(places, tensors))
+        values = list(map(given.get, range(len(inputs))))
+        results = reference.partial_backward(wanted.graph, values, wanted.gradient_count, call=call)[wanted.skipped :]
+        present[:] = [result is not None for result in results]
+        return [result.clone() for result in results if result is not None]
+
+    fakes = [inputs[place].requires_grad_(wanted.flags[place - len(hints)]) for place in places]
+    with torch.set_grad_enabled(any(wanted.flags)):
+        captured = capture(function, fakes, symbols, prune=True)
+    computation, names = captured.computation, list(symbols.hints)
+    keys = {node[1][0] for node in computation.graph.nodes if node[0].startswith("aotmod.loop")}
+    computation.steps = {key: wanted.steps[key] for key in keys}
+    taken = [*map(names.index, captured.symbols), *(places[index] for index in captured.inputs)]
+    return Derivation(computation, taken, present, symbols.conditions({s: f"s{i}" for i, s in enumerate(names)}))
