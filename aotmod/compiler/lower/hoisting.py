@@ -24,7 +24,7 @@ def hoist(module: GraphModule) -> None:
             costly.add(node)
             if users := list(filter(_rank, node.users)):
                 with module.graph.inserting_after(node):
-                    stored = module.graph.call_function(codegen.in_memory(), (node, []))
+                    stored = module.graph.call_function(codegen.in_memory(), (node,))
                 stored.meta["val"] = node.meta["val"]
                 for user in users:
                     user.replace_input_with(node, stored)

@@ -57,10 +57,10 @@ def inductor_decompositions() -> dict[Any, Any]:
 
 
 def in_memory() -> Any:
-    """The operator that makes Inductor store a value, with the given strides."""
-    from torch._inductor import inductor_prims
+    """The operator that makes Inductor store a value."""
+    import torch._inductor.test_operators
 
-    return inductor_prims.force_stride_order
+    return torch.ops._inductor_test.realize.default
 
 
 def remove_no_ops(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
