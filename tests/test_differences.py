@@ -61,10 +61,14 @@ def test_a_custom_backward_reads_globals_when_forward_runs(monkeypatch):
     assert [torch.autograd.grad(out, x)[0].item() for out in (before, compiled(x))] == [1, 5]
 
 
-def test_a_double_backward_through_a_scan_is_an_error():
-    xs = torch.ones(3, 2, requires_grad=True)
-    carry, _ = compile(lambda xs: aotmod.scan(lambda h, x: (h * x, None), xs[0], xs))(xs)
-    with pytest.raises(aotmod.CompileError, match="create_graph=True"):
+def test_a_double_backward_through_a_custom_backward_in_a_scan_is_an_error():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    xs = torch.randn(3, 2, requires_grad=True)
+    carry, _ = compile(lambda xs: aotmod.scan(lambda h, x: (Same.apply(h * x), None), xs[0], xs))(xs)
+    with pytest.raises(aotmod.CompileError, match="create_graph"):
         torch.autograd.grad(carry.sum(), xs, create_graph=True)
 
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 FILES = {
     name: importlib.import_module(f"scenarios.{name}")
-    for name in "autograd dropin effects identity inputs mission state values".split()
+    for name in "autograd dropin effects identity inputs mission state steps values".split()
 }
 # test_differences.py shows how each of these differs.
 DIFFERENT = {
