@@ -1,8 +1,9 @@
 """A module compiler for PyTorch: one fast compiled function for every identical layer."""
 
-from .api import compile, compile_layers, load, reset, save, stats, trace, uncompile
+from .api import compile, compile_layers, on_miss, reset, stats, trace, uncompile, wait
 from .plan.errors import ArtifactError, CompileError, EagerFallbackWarning
 from .scan import scan
+from .tools.artifacts import load, save
 from .tools.benchmark import benchmark
 from .tools.explain import explain
 from .tools.verify import verify
@@ -16,6 +17,7 @@ __all__ = [
     "compile_layers",
     "explain",
     "load",
+    "on_miss",
     "reset",
     "save",
     "scan",
@@ -23,4 +25,5 @@ __all__ = [
     "trace",
     "uncompile",
     "verify",
+    "wait",
 ]

@@ -5,29 +5,25 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import os
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from . import stacks, twin
-from .dispatch import catalog, process
+from .dispatch import catalog, process, worker
 from .dispatch import site as dispatch
 from .dispatch.site import Site
 from .dispatch.variants import Callee
 from .options import Options
 from .plan import wording
-from .plan.errors import ArtifactError, CompileError
+from .plan.errors import CompileError
 from .plan.model import TensorSpec
 from .plan.paths import Call
-from .runtime.call.describe import definition, why_unsaveable
+from .runtime.call.describe import definition
 from .runtime.call.variant import Variant
 from .runtime.run import graphs
-from .store import archive, fingerprint
 
 Model = TypeVar("Model", bound=nn.Module)
 _NO_TARGET: Any = object()
@@ -188,45 +184,27 @@ def compiled_parts(compiled: Any) -> Iterator[tuple[str, Site, Callee]]:
             yield site.title, site, callee
 
 
-def save(compiled: Any, path: str | os.PathLike[str]) -> None:
-    """Write every build that ``compiled``, or the compiled layers inside it, has into one file, without weights."""
-    layers = dict(compiled.named_modules()) if isinstance(compiled, nn.Module) else {}
-    with process.lock:
-        parts = list(compiled_parts(compiled))
-        variants: dict[int, tuple[str, Any]] = {}
-        for name, site, callee in parts:  # a layer also has the buckets that were built through its other twins
-            call = call_for(layers.get(name, compiled), (), {})
-            found = (v for v in site.variants if v.chain and (v in callee.variants or v.serves(call.fn, call.owner)))
-            variants |= {id(variant): (site.name, variant) for variant in found}
-    if not variants:
-        state = (
-            "has not been built yet. Call it first, or pass example_inputs"
-            if parts
-            else "is not compiled and holds no compiled layer"
-        )
-        raise ArtifactError(f"there is nothing to save: this {type(compiled).__name__} {state}.")
-    contents = archive.Archive()
-    for name, variant in variants.values():
-        if reason := why_unsaveable(variant.plan):
-            raise ArtifactError(f"cannot save {variant.name}: {reason}")
-        contents.plans.append((name, variant.plan))
-        contents.builds += [new for new in variant.chain.builds if all(new is not old for old in contents.builds)]
-    try:
-        archive.write(Path(path), contents)
-    except OSError as error:
-        raise ArtifactError(f"cannot write {path}: {error.strerror or error}") from error
+class on_miss:
+    """Choose what a call does when no variant fits: "build", "background", "eager" or "raise".
+
+    It takes effect at once, for all threads. As a context manager it restores the earlier mode.
+    """
+
+    def __init__(self, mode: str) -> None:
+        if mode not in process.MODES:
+            raise ValueError(f"mode must be one of {', '.join(map(repr, process.MODES))}, not {mode!r}")
+        self._before, process.chosen_mode = process.chosen_mode, mode
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        process.chosen_mode = self._before
 
 
-def load(path: str | os.PathLike[str]) -> None:
-    """Make an artifact's builds available to this process. An artifact is code: load only one that you trust."""
-    contents = archive.read(Path(path))
-    if differences := sorted({change for build in contents.builds for change in fingerprint.mismatches(build)}):
-        message = (
-            f"the kernels in {path} do not fit here ({'; '.join(differences)}), so its graphs will be built again."
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    with process.lock:
-        catalog.add_archive(contents)
+def wait(timeout: float | None = None) -> bool:
+    """Wait for the background builds, for so many seconds at most. True if none is left."""
+    return worker.wait(timeout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -244,6 +222,7 @@ def stats() -> Stats:
 
 def reset() -> None:
     """Forget the counts, and every plan and build in memory. Compiled modules go on working."""
+    worker.cancel()
     with process.lock:
         process.reset()
         catalog.reset()

@@ -74,16 +74,20 @@ def note_use(plan: Plan) -> None:
         counts["disk_hits"] += 1
 
 
-def keep_plan(name: str, options: Options, plan: Plan) -> None:
+def add_plan(name: str, options: Options, plan: Plan) -> None:
     _plans[name, options.dynamic].append(plan)
+
+
+def keep_plan(name: str, options: Options, plan: Plan) -> None:
+    add_plan(name, options, plan)
     if not why_unsaveable(plan) and isinstance(options.backend, str):
         _known_entries.add(cache.put("plan", _plan_key(name, options), digest(plan.to_data()), Archive([(name, plan)])))
 
 
 def chain_for(
-    plan: Plan, inputs: list[Any], options: Options, name: str, computations: dict[str, Computation]
+    plan: Plan, inputs: list[Any], options: Options, name: str, computations: dict[str, Computation], may_build: bool
 ) -> Chain | None:
-    """The builds of a plan for these inputs. None if one is missing, and its computation too."""
+    """The builds of a plan for these inputs. None if one is missing, and cannot or may not be made."""
     parts: dict[Part, Executable] = {}
     rehearsal = functools.cache(lambda: compiler("lower.rehearsal").Rehearsal(plan, inputs, parts))
     made: list[Build] = []
@@ -96,6 +100,8 @@ def chain_for(
         computation, count = parts[part].build.computation, len(made)
         symbols = given[: len(computation.graph.hints)]
         backend = "aten" if _is_empty(computation, symbols) else options.backend
+        if process.mode() != "build" and not _existing(part.key, symbols, options.backend_name, {}):
+            backend = "aten"  # the call is under way, so it takes what is quickest to make
         with process.lock:
             request = _Request(part.key, symbols, lambda: given, title(part), made)
             executable = _executable(request, dataclasses.replace(options, backend=backend), computation)
@@ -106,7 +112,7 @@ def chain_for(
     for part in plan.parts():
         operands = (lambda part=part: rehearsal().inputs(part)) if plan.links else (lambda: inputs)
         symbols = None if part.late else [inputs[slot] for slot in part.symbols]
-        request = _Request(part.key, symbols, operands, title(part), made)
+        request = _Request(part.key, symbols, operands, title(part), made, may_build)
         if not (executable := _executable(request, options, computations.get(part.key))):
             return None
         parts[part] = executable
@@ -125,12 +131,14 @@ class _Request(NamedTuple):
     inputs: Callable[[], Sequence[Any]]
     name: str
     made: list[Build]
+    may_build: bool = True
 
 
 def _executable(request: _Request, options: Options, computation: Computation | None) -> Executable | None:
     key, backend = request.key, options.backend_name
     toolchain = fingerprint.toolchain(backend)
-    if executable := _existing(key, request.symbols, backend, toolchain):
+    is_choosy = request.may_build and toolchain.get("compiler")  # else kernels for another thread count will do
+    if executable := _existing(key, request.symbols, backend, toolchain | ({} if is_choosy else {"threads": ""})):
         return executable
     computation = computation or next((build.computation for build in _builds[key]), None)
     if toolchain.get("compiler") == "":
@@ -140,6 +148,9 @@ def _executable(request: _Request, options: Options, computation: Computation | 
         )
     elif computation is None:
         return None
+    elif not request.may_build:  # but what was sent to ATen before is there to be had
+        is_full = sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS
+        return _existing(key, request.symbols, "aten", {}) if is_full or request.symbols is None else None
     elif request.symbols is None:
         given = request.inputs() if backend == "inductor" else ()
         symbols = list(given[: len(computation.graph.hints)]) or computation.graph.hints
@@ -167,17 +178,33 @@ def _make(request: _Request, computation: Computation, options: Options, toolcha
     executable = _executables[id(build)] = _callable(build)
     _builds[key].append(build)
     request.made.append(build)
-    if build.verdict.outcome == "failed":
-        message = f"aotmod runs {name} on the slower aten backend, because {build.verdict.detail}"
-        warn_once(message, RuntimeWarning, build.verdict.detail)
-    elif isinstance(options.backend, str):
+    _warn_if_failed(build, name)
+    if build.verdict.outcome != "failed" and isinstance(options.backend, str):
         entry = digest(build.guards(), machine, toolchain)
         cache.put("build", _build_key(key, backend, toolchain), entry, Archive(builds=[build]))
     return executable
 
 
+def _warn_if_failed(build: Build, name: str) -> None:
+    if build.verdict.outcome == "failed":
+        message = f"aotmod runs {name} on the slower aten backend, because {build.verdict.detail}"
+        warn_once(message, RuntimeWarning, build.verdict.detail)
+
+
+def all_builds() -> list[Build]:
+    return [build for builds in _builds.values() for build in builds]
+
+
+def add_builds(builds: list[Build], name: str) -> None:
+    """That the worker has made."""
+    for build in builds:
+        _builds[build.computation.key()].append(build)
+        _warn_if_failed(build, name)
+    counts["builds"] += bool(builds)
+
+
 def _build_key(key: str, backend: str, toolchain: dict[str, str]) -> str:
-    """Each entry under it names its own compiler and GPU, which ``_serves`` compares."""
+    """Each entry under it names its own compiler, thread count and GPU, which ``_serves`` compares."""
     return digest(key, backend, fingerprint.machine(backend), toolchain.get("settings"))
 
 
@@ -220,7 +247,7 @@ def _callable(build: Build) -> Executable:
 def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
     """It is called in the middle of a backward, which goes on operator by operator if this fails."""
     options, made = Options(), list[Build]()
-    if not fingerprint.toolchain("inductor")["compiler"]:
+    if process.mode() != "build" or not fingerprint.toolchain("inductor")["compiler"]:
         return None
     with process.lock:
         try:

@@ -23,6 +23,8 @@ counts: collections.Counter[str] = collections.Counter()
 failures: set[Any] = set()  # the fallbacks that no trace has been able to avoid
 
 _warned: set[Any] = set()
+MODES = ("build", "background", "eager", "raise")
+chosen_mode = ""  # by on_miss
 
 
 class UnsupportedTorch(Exception):
@@ -44,6 +46,14 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=lambda: _after_fork(in_child=False),
         after_in_child=lambda: _after_fork(in_child=True),
     )
+
+
+def mode() -> str:
+    """What a miss does."""
+    found = chosen_mode or os.environ.get("AOTMOD_ON_MISS") or "build"
+    if found not in MODES:
+        raise ValueError(f"AOTMOD_ON_MISS must be one of {', '.join(MODES)}, not {found!r}")
+    return found
 
 
 def reset() -> None:

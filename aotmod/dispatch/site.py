@@ -18,14 +18,16 @@ from ..options import Options
 from ..plan import wording
 from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
-from ..plan.model import Computation
+from ..plan.model import Computation, Plan
 from ..plan.paths import Call
 from ..runtime import torch_api
+from ..runtime.call import misses
 from ..runtime.call.checks import device_state
 from ..runtime.call.variant import MISS, Generated, Variant
-from . import catalog, children, fallbacks, process
+from . import catalog, children, fallbacks, process, worker
 from .variants import Callee
 
+LOCK_WAIT = 0.1  # seconds, after which a call that may not build runs eagerly
 SIBLINGS = 8  # from each end of a stack, to compare numbers with
 
 log = logging.getLogger("aotmod")
@@ -99,6 +101,8 @@ class Site:
         if _disabled():
             process.counts["eager_calls"] += 1
             return call.run_eagerly()
+        if (mode := process.mode()) != "build" or self.callee(call).checkpoints:
+            return self._without_building(call, mode)
         for last_try in (False, True):  # another thread may change what was read, between the trace and the call
             # Past its limit a callee needs no trace, so it does not wait for another thread's.
             limit = self.callee(call).limit
@@ -106,7 +110,7 @@ class Site:
                 self._report(limit, call)
                 break
             try:
-                found, error = self._find(call, ahead=False)
+                found, error = self.find(call)
             finally:
                 process.lock.release()
             if error is not None:
@@ -118,6 +122,55 @@ class Site:
                 self._report(fallback or fallbacks.unsteady(call, found.turn), call)
                 break
         return call.run_eagerly() if torch_api.transform() else self._around_children(call)
+
+    def _without_building(self, call: Call, mode: str) -> Any:
+        callee, found = self.callee(call), None
+        if not callee.checkpoints and process.lock.acquire(timeout=-1 if mode == "raise" else LOCK_WAIT):
+            try:
+                found = self.find(call, may_build=False)[0]
+                if found is None and mode == "raise":
+                    raise CompileError(self._why_none_fits(call))
+            finally:
+                process.lock.release()
+        if fallback := found if isinstance(found, Fallback) else found and found.fallback:
+            self._report(fallback, call)
+            return call.run_eagerly() if torch_api.transform() else self._around_children(call)
+        if found and (result := found.call(*call)) is not MISS:
+            return result
+        if frame := torch_api.checkpoint_frame():
+            callee.checkpoints.add(frame)
+        job = worker.job_for(self, call) if mode == "background" else None
+        process.counts["eager_calls"] += 1
+        result = call.run_eagerly()
+        if job:  # a call that raises is not worth a build
+            worker.submit(job)
+        return result
+
+    def _why_none_fits(self, call: Call) -> str:
+        plans = [*(v.plan for v in self.variants), *catalog.known_plans(self.name, self.options)]
+        nearest = min(
+            (misses.differences(plan, call) for plan in plans), key=len, default=["none has been built or loaded"]
+        )
+        turn = next((f"{v.turn[0]}:{v.turn[1]} takes another path" for v in self.variants if v.turn), "")
+        causes = nearest[:6] or [
+            turn or "the kernels of the nearest are missing, or do not fit its sizes or this machine"
+        ]
+        repair = "Make this call while warming up, or use another mode of aotmod.on_miss."
+        return "\n".join([f"no variant of {self.title} fits this call:", *(f"    {cause}" for cause in causes), repair])
+
+    def receive(self, call: Call, plan: Plan | None, is_path: bool) -> None:
+        """Take the plan, if any, that the worker has traced for a call, and have its variant ready for the next."""
+        callee = self.callee(call)
+        if plan:
+            process.counts["traces"] += 1
+            (callee.paths if is_path else callee.traced).append(plan)
+            if plan.fallback:
+                self._give_up(variant := Variant(plan, self.title), plan.fallback)
+                self.variants.append(variant)
+            else:
+                catalog.add_plan(self.name, self.options, plan)
+        if not callee.checkpoints:
+            self.find(call, may_build=callable(self.options.backend), may_trace=False)
 
     def _around_children(self, call: Call) -> Any:
         """Run a call eagerly, but its module's children compiled."""
@@ -136,7 +189,7 @@ class Site:
         if _disabled() or torch_api.problem:
             return None
         with process.lock:
-            found, error = self._find(call, ahead=True)
+            found, error = self.find(call, ahead=True)
         if error is not None:
             process.compiler("trace.tracer").raise_eagers_error(call, error)
         fallback = found if isinstance(found, Fallback) else found.fallback
@@ -159,8 +212,10 @@ class Site:
         for variant in self.callees.pop(key, Callee()).variants:
             variant.forget(key)
 
-    def _find(self, call: Call, ahead: bool) -> tuple[Any, Exception | None]:
-        """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
+    def find(
+        self, call: Call, ahead: bool = False, may_build: bool = True, may_trace: bool = True
+    ) -> tuple[Any, Exception | None]:
+        """A variant, a fallback or None, and the error that ended its trace if that may be the user's own."""
         if transform := torch_api.transform():
             repair = "It must see each operator. Use the original module there."
             return Fallback(f"is called under {transform}", repair, *fallbacks.caller_place()), None
@@ -168,10 +223,13 @@ class Site:
         known = dict.fromkeys((*callee.variants, *reversed(self.variants)))
         variant = next((v for v in known if callee.may_try(v) and v.fits(call)), None)
         turned = [v for v in known if v.turn and variant is None and v.inputs(*call) is not MISS]
+        error = None
         try:
-            if variant is None and not ahead and (fallback := callee.past_limit(call.fn, turned)):
-                return fallback, None
-            variant, error = variant or self._from_catalog(call, turned), None
+            fallback = None if variant or ahead else callee.past_limit(call.fn, turned)
+            if variant is None and not (fallback and may_build):
+                variant = self._from_catalog(call, turned, may_build)
+            if variant is None and (fallback or not (may_build and may_trace)):
+                return None if process.mode() == "raise" else fallback, None
             if variant is None:
                 variant, error = self._trace(callee, call)
                 if not ahead and error is None:
@@ -194,22 +252,29 @@ class Site:
             callee.variants.append(variant)
         self.calls[id(call.callee)] = callee.hit()
 
-    def _from_catalog(self, call: Call, turned: list[Variant]) -> Variant | None:
+    def _from_catalog(self, call: Call, turned: list[Variant], may_build: bool) -> Variant | None:
         """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
         for plan in catalog.known_plans(self.name, self.options):
             if plan.state["grad mode"] == torch.is_grad_enabled() and all(plan is not v.plan for v in turned):
                 key = id(plan), torch.get_num_threads()
                 variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
-                if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}):
+                if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}, may_build):
                     catalog.note_use(self._candidates.pop(key).plan)
                     if variant.fits(call):
                         return variant
                     self.variants.append(variant)
         return None
 
-    def _attach(self, variant: Variant, call: Call, inputs: list[Any], computations: dict[str, Computation]) -> bool:
+    def _attach(
+        self,
+        variant: Variant,
+        call: Call,
+        inputs: list[Any],
+        computations: dict[str, Computation],
+        may_build: bool = True,
+    ) -> bool:
         try:
-            chain = catalog.chain_for(variant.plan, inputs, self.options, self.title, computations)
+            chain = catalog.chain_for(variant.plan, inputs, self.options, self.title, computations, may_build)
         except process.UnsupportedTorch:
             raise
         except Exception as error:
@@ -231,6 +296,8 @@ class Site:
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
         siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
         history = tracer.History(self.options.dynamic, siblings, process.failures)
+        for plan in callee.traced:  # those of the worker's may never have fitted a call
+            history.learn(plan, True)
         for variant in self.variants:
             if (own := variant in callee.variants) or variant.plan.family == family:
                 history.learn(variant.plan, own)

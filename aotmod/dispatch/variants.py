@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from typing import Any
 
 from ..plan import wording
@@ -30,6 +31,7 @@ class Callee:
         self._too_many_paths = False
         self.fallbacks: collections.Counter[Fallback] = collections.Counter()
         self.limit: Fallback | None = None
+        self.checkpoints: weakref.WeakSet[Any] = weakref.WeakSet()  # that ran it eagerly, and must do so again
         self._latest: Generated = lambda *_: MISS
 
     def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

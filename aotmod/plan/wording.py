@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from .constants import decode
 from .model import Plan
-from .paths import label
+from .paths import label, root
 
 # Python's own names for the parts of a function or a class, and what they are called here.
 _PLAIN = {
@@ -41,7 +41,14 @@ def for_all_layers(lines: Iterable[str]) -> list[str]:
 
 
 def input_paths(plan: Plan) -> list[str]:
-    return [label(plan.reads, source) if type(source) is int else _by_path(plan, source) for source in plan.inputs]
+    return [label(plan.reads, source) if type(source) is int else by_path(plan, source) for source in plan.inputs]
+
+
+def summary(plan: Plan) -> str:
+    """Its grad mode, and the shapes of its first tensor arguments."""
+    given = [tensor for tensor in plan.tensors if root(plan.reads, tensor.read) in ("args", "kwargs")]
+    shapes = [f"{label(plan.reads, t.read)} ({', '.join(map(str, t.spec.size))})" for t in given[:3]]
+    return ", ".join([f"grad mode {'on' if plan.state['grad mode'] else 'off'}", *shapes, *["..."] * bool(given[3:])])
 
 
 def guards(plan: Plan) -> dict[str, str]:
@@ -79,21 +86,21 @@ def _guards(plan: Plan) -> dict[str, str]:
 
 
 def _conditions(plan: Plan) -> list[str]:
-    return [_by_path(plan, condition) for condition in plan.conditions]
+    return [by_path(plan, condition) for condition in plan.conditions]
 
 
-def _by_path(plan: Plan, expression: str) -> str:
+def by_path(plan: Plan, expression: str) -> str:
     def path(name: re.Match[str]) -> str:
         if name[1] == "n":
             scalar = plan.scalars[int(name[2])]
-            return label(plan.reads, scalar) if isinstance(scalar, int) else f"({_by_path(plan, scalar)})"
+            return label(plan.reads, scalar) if isinstance(scalar, int) else f"({by_path(plan, scalar)})"
         read, source, dim = plan.symbols[name[0]]
         return label(plan.reads, read) + ("" if source == "value" else f".{source}({dim})")
 
     return re.sub(r"\b([sn])(\d+)\b", path, expression)
 
 
-def _plainly(text: str) -> str:
+def plainly(text: str) -> str:
     for pattern, replacement in _PLAIN.items():
         count = 1
         while count:
@@ -109,6 +116,6 @@ def changes(plan: Plan, earlier: list[Plan]) -> list[str]:
         found = [f"{path}: {old} -> {new[path]}" for path, old in _guards(other).items() if new.get(path, old) != old]
         theirs = _conditions(other)
         only = [next((c for c in these if c not in those), "any") for these, those in ((theirs, ours), (ours, theirs))]
-        return for_all_layers(map(_plainly, found)) or [f"sizes: {only[0]} -> {only[1]}"] * (only != ["any", "any"])
+        return for_all_layers(map(plainly, found)) or [f"sizes: {only[0]} -> {only[1]}"] * (only != ["any", "any"])
 
     return min(filter(None, map(since, reversed(earlier))), key=len, default=[])

@@ -128,9 +128,8 @@ def around_recomputation(wrap: Callable[[Any], Any]) -> bool:
     """If a checkpoint is recording, have ``wrap`` replace what it will run again. False under hooks of unknown kind."""
     if (hooks := _saved_tensor_hooks(True)) is None:
         return True
-    for cell in getattr(hooks[0], "__closure__", None) or ():
-        if type(frame := cell.cell_contents).__name__ == "_CheckpointFrame":
-            frame.recompute_fn = wrap(frame.recompute_fn)
+    if frame := checkpoint_frame():
+        frame.recompute_fn = wrap(frame.recompute_fn)
     return str(getattr(hooks[0], "__module__", "")).startswith("torch.")
 
 
@@ -225,3 +224,10 @@ def autograd_role(tensor: Any) -> str:
             is_hooked = is_hooked or len(handle.hooks_dict_ref()) > 1  # type: ignore[arg-type]
             handle.remove()
     return "hooked leaf" if is_hooked or tensor.grad_dtype is not tensor.dtype else "leaf"
+
+
+def checkpoint_frame() -> Any:
+    """What a checkpoint that is recording keeps until its backward, if one is."""
+    hooks = _saved_tensor_hooks(True)
+    held = (cell.cell_contents for cell in getattr(hooks and hooks[0], "__closure__", None) or ())
+    return next((each for each in held if type(each).__name__ == "_CheckpointFrame"), None)

@@ -43,7 +43,7 @@ def machine(backend: str, accelerators: Sequence[str] = ()) -> dict[str, str]:
     """What must be the same for a build's programs to run. Plain ATen calls need only their operators."""
     if backend != "inductor":
         return dict(software())
-    found = {**software(), "cpu": _cpu(), "threads": str(torch.get_num_threads())}
+    found = {**software(), "cpu": _cpu()}
     if gpus := [device for device in map(torch.device, accelerators) if device.type == "cuda"]:
         present = (gpu for gpu in gpus if (gpu.index or 0) < torch.cuda.device_count())
         found["gpu"] = ", ".join(map(torch.cuda.get_device_name, present))  # asking starts CUDA
@@ -59,7 +59,7 @@ def mismatches(build: Build) -> list[str]:
 
 
 def toolchain(backend: str) -> dict[str, str]:
-    """The C++ compiler, which is "" if there is none, and the user's settings of Inductor. Imports and runs neither."""
+    """The C++ compiler ("" if there is none), the user's settings of Inductor, and the threads to tune kernels for."""
     if backend != "inductor":
         return {}
     found = shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
@@ -67,7 +67,7 @@ def toolchain(backend: str) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if _SETTING.match(name)}
     settings = {name: _describe(value) for name, value in torch_api.changed_inductor_settings().items()}
     compiler = digest(found, status.st_size, status.st_mtime_ns) if status else ""
-    return {"compiler": compiler, "settings": digest(variables, settings)}
+    return {"compiler": compiler, "settings": digest(variables, settings), "threads": str(torch.get_num_threads())}
 
 
 def _describe(setting: Any) -> Any:

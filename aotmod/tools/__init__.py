@@ -1,1 +1,1 @@
-"""``explain``, ``verify`` and ``benchmark``."""
+"""The functions that give reports, and ``save``."""

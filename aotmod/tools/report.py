@@ -1,4 +1,4 @@
-"""What the three reports have in common."""
+"""What the reports have in common."""
 
 from __future__ import annotations
 

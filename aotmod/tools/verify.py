@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import gc
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +13,16 @@ import torch
 
 from .. import api
 from ..dispatch import site as dispatch
+from ..runtime import torch_api
+from ..runtime.contents import walk
 from ..runtime.run.randomness import same_random_state
-from .copies import Subject, walk
+from .copies import Subject, is_half, state_of
 from .report import Report, count, table
 
 # The largest error allowed, as a share of the largest magnitude in eager's tensor.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+SLACK = 3  # times as far from a float32 run as eager is
+UNRELATED = 0.5  # of the largest magnitude. A float32 run that is further from eager has drawn or chosen otherwise.
 KINDS = ("output", "gradient", "side effect")
 
 
@@ -25,6 +32,7 @@ class Comparison:
     path: str
     error: float  # as a multiple of what is allowed
     detail: str
+    distances: dict[str, float] | None = None  # of "compiled" and of "eager" from a float32 run
 
 
 @dataclass(repr=False)
@@ -35,6 +43,13 @@ class Verification(Report):
     @property
     def worst(self) -> Comparison | None:
         return max(self.comparisons, key=lambda comparison: comparison.error, default=None)
+
+    @property
+    def closer(self) -> str | None:
+        """Which of "compiled" and "eager" is nearer to a float32 run in more tensors, or "neither". None without one."""
+        found = [each.distances for each in self.comparisons if each.distances]
+        lead = sum((each["compiled"] < each["eager"]) - (each["compiled"] > each["eager"]) for each in found)
+        return None if not found else "compiled" if lead > 0 else "eager" if lead else "neither"
 
     def __bool__(self) -> bool:
         return all(comparison.error <= 1 for comparison in self.comparisons)
@@ -49,6 +64,8 @@ class Verification(Report):
             worst = max((c for c in self.comparisons if c.kind == kind), key=lambda c: c.error, default=None)
             if worst and (self or worst.error > 1):
                 lines.append(f"worst {kind}: {worst.path} {worst.detail}")
+        if self.closer:
+            lines.append(f"half precision was judged against a float32 run: {self.closer} is closer to it")
         if self.eager_calls:
             lines.append(f"{count(self.eager_calls, 'call')} ran eagerly, so that part compared eager with itself")
         return "\n".join(lines)
@@ -56,50 +73,82 @@ class Verification(Report):
 
 def verify(module: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Compare outputs, gradients and side effects. A compiled module is run with its own options."""
-    with same_random_state(), dispatch.bypassed():
-        eager = Subject(module, args, kwargs, compiled=False)
-        before = _snapshot(eager.state())
-        wanted = _observe(eager)
+    before = state_of(module, args, kwargs)
+
+    def observe(**options: bool) -> tuple[dict[str, Any], ...]:
+        gc.collect()  # the last copy
+        with same_random_state():
+            return _observe(Subject(module, args, kwargs, **options), before)
+
+    with dispatch.bypassed():
+        wanted, precise = observe(compiled=False), tuple[dict[str, Any], ...](({}, {}, {}))
+        if any(map(is_half, before.values())) or torch_api.any_autocast():
+            with contextlib.suppress(RuntimeError), torch_api.no_autocast():  # it may name a dtype itself
+                precise = observe(compiled=False, wide=True)
     start = api.stats().eager_calls
-    with same_random_state():
-        got = _observe(Subject(module, args, kwargs, compiled=True))
-    comparisons = []
-    for kind, expected, actual in zip(KINDS, wanted, got):
+    got, comparisons = observe(compiled=True), []
+    for kind, expected, actual, exact in zip(KINDS, wanted, got, precise):
         # A gradient that is zero in theory is all rounding, so its error is judged against the others' size too.
         floor = 1e-2 * max(map(_magnitude, expected.values()), default=0) if kind == "gradient" else 0
         for path in expected | actual:
-            a, b = expected.get(path, _ABSENT), actual.get(path, _ABSENT)
-            untouched = kind == "side effect" and not any(
-                _compare(before.get(path, _ABSENT), value, 0)[0] for value in (a, b)
-            )
-            if not untouched and not (path.startswith("type(") and a == b):
-                comparisons.append(Comparison(kind, path, *_compare(a, b, floor)))
+            a, b = (side.get(path, before.get(path, _ABSENT)) for side in (expected, actual))
+            if not (path.startswith("type(") and a == b):
+                comparisons.append(_judged(Comparison(kind, path, *_compare(a, b, floor)), a, b, exact.get(path)))
     return Verification(comparisons, api.stats().eager_calls - start)
 
 
 _ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
 
 
-def _snapshot(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        path: value.detach().clone() if isinstance(value, torch.Tensor) else value for path, value in values.items()
-    }
+def _is_same(old: Any, new: Any) -> bool:
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return not _compare(old, new, 0)[0]
+    is_plain = old.layout is new.layout is torch.strided and not (old.is_nested or new.is_nested)
+    return (is_plain and old.device == new.device and torch.equal(old.to(new.dtype), new)) or not _compare(old, new, 0)[
+        0
+    ]
 
 
-def _observe(subject: Subject) -> tuple[dict[str, Any], ...]:
-    inputs = {
-        path: leaf for path, leaf in subject.state().items() if isinstance(leaf, torch.Tensor) and leaf.requires_grad
-    }
+def _observe(subject: Subject, before: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """Of the state, only what has changed is kept."""
+    inputs = {path: t for path, t in subject.state().items() if isinstance(t, torch.Tensor) and t.requires_grad}
     outputs = dict(walk(subject(), "result", {}))
-    state = subject.state()
-    observed = _snapshot(outputs), _snapshot(state)
+    state = dict.fromkeys(before, _ABSENT) | subject.state()
+    changed = {path: leaf for path, leaf in state.items() if not _is_same(before.get(path, _ABSENT), leaf)}
+    found, effects = (
+        {path: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for path, leaf in part.items()}
+        for part in (outputs, changed)
+    )
     ends = [leaf for leaf in (*outputs.values(), *state.values()) if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
     if not (ends and inputs and torch.is_grad_enabled()):
-        return observed[0], {}, observed[1]
+        return found, {}, effects
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(end.shape, generator=generator).to(end) for end in ends]
+    weights = [torch.randn(end.shape, generator=generator).bfloat16().to(end) for end in ends]
     gradients = torch.autograd.grad(ends, list(inputs.values()), weights, allow_unused=True)
-    return observed[0], dict(zip(inputs, gradients)), observed[1]
+    return found, dict(zip(inputs, gradients)), effects
+
+
+def _judged(direct: Comparison, eager: Any, compiled: Any, exact: Any) -> Comparison:
+    """Rounding may take compiled as far from the float32 run as it takes eager, and a little further."""
+    tensors = all(isinstance(each, torch.Tensor) and each.is_floating_point() for each in (eager, compiled, exact))
+    if (
+        not tensors
+        or not eager.numel()
+        or not eager.shape == compiled.shape == exact.shape
+        or eager.dtype != compiled.dtype
+    ):
+        return direct
+    theirs, ours = (_distance(exact, each) for each in (eager, compiled))
+    if not theirs <= UNRELATED * _magnitude(exact):
+        return direct
+    detail = f"is {ours:.3g} from a float32 run, and eager is {theirs:.3g}"
+    error = min(direct.error, ours / (SLACK * theirs) if theirs else math.inf)
+    return dataclasses.replace(direct, error=error, detail=detail, distances={"compiled": ours, "eager": theirs})
+
+
+def _distance(wanted: torch.Tensor, got: torch.Tensor) -> float:
+    a, b = _dense(wanted), _dense(got)
+    return float(torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max())
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -128,13 +177,10 @@ def _compare(wanted: Any, got: Any, floor: float) -> tuple[float, str]:
         return math.inf, f"is {summary(got):.80}, and in eager {summary(wanted):.80}"
     if not isinstance(wanted, torch.Tensor) or not wanted.numel():
         return 0, "is equal"
-    a, b = _dense(wanted), _dense(got)
     if not (wanted.is_floating_point() or wanted.is_complex()):
-        wrong = int((a != b).sum())
+        wrong = int((_dense(wanted) != _dense(got)).sum())
         return math.inf if wrong else 0, f"differs in {count(wrong, 'element')}"
-    error = float(
-        torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max()
-    )
+    error = _distance(wanted, got)
     autocast = torch.is_autocast_enabled(wanted.device.type) and wanted.is_floating_point()
     dtype = torch.get_autocast_dtype(wanted.device.type) if autocast else wanted.dtype.to_real()
     allowed = TOLERANCE.get(dtype, 0) * max(_magnitude(wanted), floor)

@@ -123,6 +123,7 @@ class Children:
 
     def _run(self, application: _Application) -> Any:
         traced = application.traced
+        self.r.tells_inference |= "inference mode" in traced.plan.state
         if id(traced) not in self._replays:
             self._replays[id(traced)] = _Replay(self.r, traced)
         return self._replays[id(traced)].run(application)

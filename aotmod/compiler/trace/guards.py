@@ -20,6 +20,7 @@ from .shapes import late_names
 def guarded_plan(r: Recording) -> Plan:
     shapes, names = r.shapes, r.shapes.names()
     grad_matters = r.grad_mode or r.asked_requires_grad
+    ignored = ["threads", *["inference mode"] * (not r.state["grad mode"] and not r.tells_inference)]
     tensors = [
         TensorRead(
             read,
@@ -31,7 +32,7 @@ def guarded_plan(r: Recording) -> Plan:
         if type(read) is int
     ]
     return Plan(
-        state={name: value for name, value in r.state.items() if name != "threads"},
+        state={name: value for name, value in r.state.items() if name not in ignored},
         reads=r.m.reads.list,
         tensors=tensors,
         distinct=[],

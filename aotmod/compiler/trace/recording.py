@@ -68,6 +68,7 @@ class Recording:
         self.tapes = [Tape()]  # the whole call's, then those of the functions and steps that are running
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # of new tensors, by id
         self.asked_requires_grad = False
+        self.tells_inference = False  # it may do otherwise in inference mode than under no_grad
         self.through_data: dict[int, Place] = {}  # storages reached by .data, whose updates autograd does not count
         self.updated_data: set[int] = set()  # those of them that a part of its own updates
         self.false_views: list[tuple[torch.Tensor, int, Place]] = []  # traced as copies: their versions must stay

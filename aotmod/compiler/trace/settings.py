@@ -46,6 +46,7 @@ def change(r: Recording, setter: Any, /, *args: Any) -> None:
     args = tuple(list(protocols.iterate(r.m, arg)) if type(arg) is list else r.m.host.fix(arg) for arg in args)
     if type(before := ask(r, getter, *args[:-1])) is list:
         r.m.overlay.current(before)
+    r.tells_inference |= setter is callees.set_grad_enabled and bool(args[0])
     entry = Setter(getter, setter, r.note_setting)
     entry(*args)
     r.record(entry, args, {}, None)
@@ -100,4 +101,5 @@ def leave_inference(r: Recording, *_: Any) -> None:
 
 
 def in_inference(r: Recording) -> bool:
+    r.tells_inference = True
     return r.state["inference mode"] or bool(r.inference_blocks)

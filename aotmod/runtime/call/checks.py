@@ -56,8 +56,11 @@ class Learner:
         namespace.update(state_unchanged=_never, tensors_match=_never)
         namespace.update(admit_state=self._admit_state, admit_tensors=self._admit_tensors, admit_pin=self._admit_pin)
 
+    def _is_in_state(self) -> bool:
+        return self._state.items() <= current_state().items()
+
     def _admit_state(self) -> bool:
-        if torch.is_grad_enabled() != self._state["grad mode"] or current_state() != self._state:
+        if torch.is_grad_enabled() != self._state["grad mode"] or not self._is_in_state():
             return False
         self._namespace["state_unchanged"] = torch_api.GlobalStateGuard().check
         return True
@@ -76,7 +79,7 @@ class Learner:
         if not all(map(_fits, tensors, self._tensors)) or len(set(map(id, tensors))) < len(tensors):
             return False
         # The native guard covers the thread's dispatch keys, and through them these two.
-        if current_state() != self._state or torch_api.transform() or torch_api.other_tracer_active():
+        if not self._is_in_state() or torch_api.transform() or torch_api.other_tracer_active():
             return False
         sizes = [[_fixed(size) for size in read.spec.size] for read in self._tensors]
         strides = [

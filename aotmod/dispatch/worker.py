@@ -1,0 +1,221 @@
+"""Background builds. A thread of this process forks a worker for the calls that have missed, and takes in its results.
+
+A trace is Python, so in a thread it would hold up every eager operator for the interpreter's switch interval. A fork
+has the user's modules and classes with nothing pickled or imported again, and leaves this process's state alone.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from typing import Any, NamedTuple, NoReturn
+
+from ..plan.errors import Fallback
+from ..plan.model import Build, Plan
+from ..plan.paths import Call
+from ..runtime.call.describe import describe
+from . import catalog, process
+from .jobs import Job
+
+MAX_JOBS, MAX_OF_A_KIND = 512, 3  # that wait, and so keep their arguments alive
+MAX_FAILURES = 3
+STALLED = 20  # seconds with no work done. A fork can inherit a lock that another thread held.
+
+
+class _Result(NamedTuple):
+    """The plan's ``objects`` are each an address and a description."""
+
+    plan: Plan | None
+    is_path: bool
+    builds: list[Build]
+    fallback: Fallback | None
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.jobs: list[Job] = []  # each stays until it is done
+        self.is_served = False
+        self.pid = 0  # of the worker, which leads a process group
+        self.is_closed = False
+
+
+_queue = _Queue()
+
+
+def _has_room(job: Job) -> bool:
+    sizes = [other.sizes for other in _queue.jobs if other.kind == job.kind]
+    return len(_queue.jobs) < MAX_JOBS and len(sizes) < MAX_OF_A_KIND and job.sizes not in sizes
+
+
+def job_for(site: Any, call: Call) -> Job | None:
+    """None if its like is waiting."""
+    if not _has_room(job := Job.of(site, call)):
+        return None
+    job.keep()
+    return job
+
+
+def submit(job: Job) -> None:
+    with _queue.changed:
+        _queue.jobs = [*_queue.jobs, *[job] * _has_room(job)]
+        if not _queue.is_served:
+            _queue.is_served = True
+            threading.Thread(target=_serve, args=[_queue], name="aotmod", daemon=True).start()
+
+
+def wait(timeout: float | None) -> bool:
+    with _queue.changed:
+        return _queue.changed.wait_for(lambda: not _queue.is_served, timeout)
+
+
+def cancel() -> None:
+    """Forget the jobs, and end the worker."""
+    global _queue
+    queue, _queue = _queue, _Queue()
+    with queue.changed:
+        queue.jobs, queue.is_closed = [], True
+        _kill(queue)
+
+
+def _kill(queue: _Queue) -> None:
+    if queue.pid:
+        for end in (os.kill, os.killpg):  # it may have no group yet
+            with contextlib.suppress(OSError):
+                end(queue.pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(queue.pid, 0)
+        queue.pid = 0
+
+
+def _forget() -> None:
+    global _queue
+    _queue = _Queue()
+
+
+atexit.register(cancel)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
+
+
+def _serve(queue: _Queue) -> None:
+    while True:
+        with queue.changed:
+            if not (jobs := queue.jobs):
+                queue.is_served = False
+                queue.changed.notify_all()
+                return
+        try:
+            _round(queue, jobs)
+        except Exception as error:
+            process.log.info("a background build failed", exc_info=True)
+            if job := next(iter(queue.jobs), None):
+                job.failures += 1
+                if job.failures == MAX_FAILURES:
+                    cause = f"could not be built in the background ({type(error).__name__}: {error})"
+                    job.site.callee(job.call).limit = Fallback(
+                        cause, 'Warm it up under on_miss("build").', job.site.name
+                    )
+                    _done(queue, job)
+
+
+def _done(queue: _Queue, job: Job) -> None:
+    with queue.changed:
+        queue.jobs = [other for other in queue.jobs if other is not job]
+
+
+def _round(queue: _Queue, jobs: list[Job]) -> None:
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, contextlib.ExitStack() as stack:
+        with writer, process.lock, queue.changed:
+            if queue.is_closed:
+                return
+            parent, queue.pid = os.getpid(), os.fork()
+            if not queue.pid:
+                _work(jobs, writer, parent)
+        stack.callback(_end, queue)
+        for job in jobs:
+            result = reader.recv()
+            if isinstance(result, str):
+                raise RuntimeError(result)
+            with process.lock, job.in_its_state():
+                if not queue.is_closed:
+                    _take(job, result)
+            _done(queue, job)
+
+
+def _end(queue: _Queue) -> None:
+    with queue.changed:
+        _kill(queue)
+
+
+def _take(job: Job, result: _Result) -> None:
+    if result.plan and result.plan.objects:
+        wanted = dict(result.plan.objects)
+        alive = {id(obj): obj for obj in gc.get_objects() if id(obj) in wanted and describe(obj) == wanted[id(obj)]}
+        result.plan.objects = [alive[address] for address, _ in result.plan.objects]
+    catalog.add_builds(result.builds, job.site.title)
+    job.site.receive(job.call, result.plan, result.is_path)
+    if result.fallback:
+        job.site.callee(job.call).limit = result.fallback
+
+
+def _work(jobs: list[Job], writer: Any, parent: int) -> NoReturn:
+    """In the worker. It ends with its parent, and takes its compilers with it."""
+    try:
+        os.setsid()
+        os.nice(10)
+        gc.freeze()
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in {*map(int, os.listdir("/dev/fd"))} - {null, writer.fileno()}:
+            os.dup2(null, descriptor)  # or a server's connections would stay open
+        process.lock, process.chosen_mode = threading.RLock(), "build"
+        thread = threading.Thread(target=_build, args=[jobs, writer])  # the forked one's OpenMP team is gone
+        thread.start()
+        used, deadline = 0.0, time.monotonic() + STALLED
+        while thread.is_alive() and os.getppid() == parent and time.monotonic() < deadline:
+            thread.join(0.2)
+            if time.process_time() > used + 0.1 or _has_children():
+                used, deadline = time.process_time(), time.monotonic() + STALLED
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)
+
+
+def _has_children() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
+def _build(jobs: list[Job], writer: Any) -> None:
+    try:
+        for job in jobs:
+            with job.in_its_state():
+                writer.send(_result(job))
+    except Exception as error:
+        writer.send(f"{type(error).__name__}: {error}")
+
+
+def _result(job: Job) -> _Result:
+    site, callee = job.site, job.site.callee(job.call)
+    if callable(site.options.backend):  # what that returns cannot leave this process
+        site.options = dataclasses.replace(site.options, backend="aten")
+    known, traces, paths = set(map(id, catalog.all_builds())), process.counts["traces"], len(callee.paths)
+    found, _ = site.find(job.call)
+    builds = [build for build in catalog.all_builds() if id(build) not in known]
+    if isinstance(found, Fallback):
+        return _Result(None, False, builds, found)
+    objects = [(id(obj), describe(obj)) for obj in found.plan.objects]
+    plan = dataclasses.replace(found.plan, fallback=found.fallback, objects=objects)
+    is_new = process.counts["traces"] > traces or (found.fallback and not found.plan.fallback)
+    return _Result(plan if is_new else None, len(callee.paths) > paths, builds, None)
