@@ -1,10 +1,11 @@
-"""The price of symbolic sizes, and scan against the eager loop."""
+"""The price of symbolic sizes, scan against the eager loop, and long sequences."""
 
 import functools
 
 import torch
 
 import aotmod
+from bench_models import FirstOutput
 from harness import Result, peak_megabytes, race, training_step
 from layers import Block
 from recurrent import GatedRNN
@@ -39,16 +40,14 @@ def run():
     yield from both_modes("scan, length 200, batch 4, width 32", rnn, torch.randn(200, 4, 32), 2, 1.5)
     yield from both_modes("scan, length 200, batch 32, width 340", GatedRNN(140, 340), torch.randn(200, 32, 140), 1, 1)
 
-    compiled = aotmod.compile(rnn, dynamic=True, strict=True)
-    steps = {f"length {n}": training_step(compiled, rnn.parameters(), torch.randn(n, 4, 32)) for n in (200, 2000)}
-    times = race(
-        "scan, training, time by length",
-        {name: lambda step=step: step()[:0] for name, step in steps.items()},
-        rounds=15,
-    )
-    memory = Result(
-        "scan, training, peak memory by length", "MB", {name: peak_megabytes(step) for name, step in steps.items()}
-    )
+    gru = torch.nn.GRU(8, 32)
+    compiled, builds = aotmod.compile(FirstOutput(gru), strict=True), aotmod.stats().builds
+    steps = {f"length {n}": training_step(compiled, gru.parameters(), torch.randn(n, 4, 8)) for n in (200, 2000)}
+    calls = {name: lambda step=step: step()[:0] for name, step in steps.items()}
+    times = race("nn.GRU, training, time by length", calls, rounds=15)
+    times.at_most("builds", aotmod.stats().builds - builds, 1)
+    peaks = {name: peak_megabytes(step) for name, step in steps.items()}
+    memory = Result("nn.GRU, training, peak memory by length", "MB", peaks)
     for result in (times, memory):
         yield result.at_most(
             "length 2000 over length 200", result.values["length 2000"] / result.values["length 200"], 12

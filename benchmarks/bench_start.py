@@ -24,10 +24,13 @@ COMPILERS = {
 
 @torch.no_grad()
 def first_result(model_name, compiler):
-    torch.set_num_threads(1 if model_name == "blocks" else 2)
+    torch.set_num_threads(2 if model_name == "SmolLM2" else 1)
     if model_name == "blocks":
         model, x = torch.nn.Sequential(*(Block() for _ in range(24))), torch.randn(1, 4, 64)
         call = lambda model: model(x)
+    elif model_name.startswith("GRU"):
+        model, x = torch.nn.GRU(8, 32), torch.randn(int(model_name[3:]), 4, 8)
+        call = torch.enable_grad()(lambda model: torch.autograd.grad(sum(map(torch.sum, model(x))), model.bias_hh_l0))
     else:
         model, prompt = bench_decoding.load()
         call = lambda model: bench_decoding.generate(model, prompt, 4)
@@ -79,6 +82,9 @@ def run():
         result = Result(f"SmolLM2-135M, 4 tokens, {kind} start", "s", times)
         yield result.at_most("times as long as with compile_layers", times["aotmod"] / times["compile_layers"], bound)
     yield checking_cost("SmolLM2-135M", cold, checking)
+    cold = {f"length {length}": starts(f"GRU{length}", ["aotmod"])[0]["aotmod"] for length in (5, 200)}
+    result = Result("nn.GRU, training, cold start", "s", cold)
+    yield result.at_most("length 200 over length 5", cold["length 200"] / cold["length 5"], 2)
 
 
 if __name__ == "__main__":

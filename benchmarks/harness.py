@@ -53,7 +53,7 @@ def race(title, calls, group="", rounds=31, seconds=0.03):
     for name, call in calls.items():
         got = call()
         for a, b in zip(*(x if isinstance(x, (list, tuple)) else [x] for x in (got, wanted)), strict=True):
-            error = (torch.as_tensor(a) - b).abs().max()
+            error = (torch.from_dlpack(a.detach() if torch.is_tensor(a) else a) - b).abs().max()
             assert error <= 1e-3 * max(1, b.abs().max()), f"{name} is off by {error} in {title}"
     return Result(title, "us", {name: time * 1e6 for name, time in timed(calls, rounds, seconds).items()}, group=group)
 

@@ -1,4 +1,4 @@
-"""The recurrence for which the speed of scan is stated."""
+"""The recurrences for which the speed of loops is stated."""
 
 import torch
 from torch import nn
@@ -28,3 +28,19 @@ class GatedRNN(nn.Module):
             state, y = self.step(state, drive)
             ys.append(y)
         return state, torch.stack(ys)
+
+
+class TimeLoop(nn.Module):
+    """A recurrence as people write it, with no scan."""
+
+    def __init__(self):
+        super().__init__()
+        self.drive, self.recur = nn.Linear(16, 64), nn.Linear(32, 64, bias=False)
+
+    def forward(self, xs):
+        state, states, driven = xs.new_zeros(xs.shape[1], 32), [], self.drive(xs)
+        for t in range(xs.shape[0]):
+            a, b = (driven[t] + self.recur(state)).chunk(2, -1)
+            state = a.tanh() * b.sigmoid()
+            states.append(state)
+        return torch.stack(states)

@@ -61,7 +61,8 @@ def test_the_worker_serves_local_classes_a_users_backend_and_what_cannot_be_trac
     graphs, x = [], torch.ones(2)
     compiled = lenient(Scaled(), backend=lambda graph, _: graphs.append(graph) or graph)
     with aotmod.on_miss("background"):
-        assert [compiled.train(mode)(x).tolist() for mode in (True, False)] == [[2, 2], [3, 3]] and aotmod.wait(120)
+        for training, scale in ((True, 2), (False, 3)):
+            assert compiled.train(training)(x).tolist() == [scale] * 2 and aotmod.wait(120)
         assert compiled(x).tolist() == [3, 3] and aotmod.stats().eager_calls == 2 and len(graphs) == 1
         with pytest.warns(aotmod.EagerFallbackWarning, match="test_serving.py"):
             compiled.train()(x)

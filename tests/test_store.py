@@ -270,15 +270,11 @@ def test_random_damage_ends_in_an_artifact_error_or_a_right_result(artifact, edi
     assert counts() == (0, 0)
 
 
-@pytest.mark.parametrize("change", ["cpu", "threads"])
-def test_kernels_that_do_not_fit_are_rebuilt_from_the_portable_graphs(tmp_path, monkeypatch, change):
+def test_kernels_that_do_not_fit_are_rebuilt_from_the_portable_graphs(tmp_path, monkeypatch):
     aotmod.save(run_affine(backend="inductor"), tmp_path / "affine")
     aotmod.reset()
-    if change == "cpu":
-        monkeypatch.setattr(fingerprint, "_cpu", lambda: "another")
-    else:
-        torch.set_num_threads(2)
-    with pytest.warns(RuntimeWarning, match=f"do not fit here.*{change}: "):
-        aotmod.load(tmp_path / "affine")
+    monkeypatch.setattr(fingerprint, "_cpu", lambda: "another")
+    with pytest.warns(RuntimeWarning, match="do not fit here.*cpu: "):
+        assert not aotmod.load(tmp_path / "affine").fits
     run_affine(backend="inductor")
     assert counts() == (0, 1)

@@ -74,9 +74,9 @@ class Computation:
     mutated: list[int] = field(default_factory=list)
     unsaved: list[int] = field(default_factory=list)  # inputs that eager lets a caller overwrite before backward
     random: bool = False
-    regions: list[dict[str, list[Any]]] = field(default_factory=list)  # see compiler/trace/regions.py
+    regions: list[dict[str, list[Any]]] = field(default_factory=list)  # see compiler/trace/functions.py
     settings: list[Any] = field(default_factory=list)  # the global settings that its operators depend on
-    steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of scans
+    steps: dict[str, Graph] = field(default_factory=dict)  # the bodies of loops
 
     @property
     def input_count(self) -> int:
@@ -127,7 +127,7 @@ class Verdict:
 
 @dataclass
 class Build:
-    """A computation and its programs: ``forward``, ``backward`` and one for each scan step.
+    """A computation and its programs: ``forward``, ``backward`` and one for the step of each loop.
 
     In training, ``forward`` returns the outputs and then the tensors that ``backward`` needs. ``backward`` takes
     the symbols, those tensors and the gradients of the outputs.

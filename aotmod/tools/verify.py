@@ -46,7 +46,7 @@ class Verification(Report):
 
     @property
     def closer(self) -> str | None:
-        """Which of "compiled" and "eager" is nearer to a float32 run in more tensors, or "neither". None without one."""
+        """Which is nearer to a float32 run, if there was one, in more tensors: "compiled", "eager" or "neither"."""
         found = [each.distances for each in self.comparisons if each.distances]
         lead = sum((each["compiled"] < each["eager"]) - (each["compiled"] > each["eager"]) for each in found)
         return None if not found else "compiled" if lead > 0 else "eager" if lead else "neither"
