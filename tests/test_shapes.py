@@ -130,16 +130,16 @@ def test_layers_do_not_use_up_each_others_allowance():
 
 
 def running_sum(xs):
-    total = xs[0] * 0
+    total, count = xs[0] * 0, 0
     for x in xs:
-        total = total.tanh() + x
+        total = total.tanh() + x / (count := count + 1)
     return total
 
 
 LOOP_LINE = rf"test_shapes.py:{running_sum.__code__.co_firstlineno + 2}"
 
 
-def test_a_python_loop_is_unrolled_a_few_times_and_then_points_to_scan():
+def test_a_loop_whose_steps_differ_is_unrolled_a_few_times_and_then_points_to_scan():
     compiled = lenient(running_sum)
     with pytest.warns(aotmod.EagerFallbackWarning, match=rf"(?s){LOOP_LINE}.*for x in xs.*aotmod.scan") as caught:
         for length in range(2, 12):

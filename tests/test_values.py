@@ -76,7 +76,11 @@ def test_a_checkpoint_recomputes_the_path_that_its_forward_took():
 @pytest.mark.parametrize(
     "function, bad, error",
     [
-        (lambda x: torch.distributions.Normal(x, x[0, 0]).log_prob(x), -torch.ones(2, 2), ValueError),
+        (
+            lambda x: torch.distributions.Normal(x, x[0, 0], validate_args=True).log_prob(x),
+            -torch.ones(2, 2),
+            ValueError,
+        ),
         (lambda x: torch.linalg.cholesky(x) * 2, -torch.eye(2), torch.linalg.LinAlgError),
         (lambda x: torch.linalg.solve(x, x[0] + 1), torch.zeros(2, 2), torch.linalg.LinAlgError),
         (lambda x: x * (1 / x.sum().item()), torch.zeros(2, 2), ZeroDivisionError),

@@ -15,7 +15,7 @@ from ..plan.constants import digest
 from ..plan.model import Build, Computation, Part, Plan
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.run.chain import Chain, renumbered
-from ..runtime.run.derived import Found, Wanted
+from ..runtime.run.derived import Deriver, Found, Wanted
 from ..runtime.run.executable import Executable
 from ..runtime.source import accepts
 from ..store import cache, fingerprint
@@ -23,6 +23,7 @@ from ..store.archive import Archive
 from . import process
 from .process import compiler, counts, log, progress, warn_once
 
+WARM_USES = 8
 MAX_BUILDS = 8  # of one computation, each for the sizes that the backend assumed
 
 
@@ -241,13 +242,17 @@ def _load(build: Build, symbols: Sequence[int] | None) -> Executable | None:
 
 def _callable(build: Build) -> Executable:
     is_fused = build.backend == "inductor" and not build.verdict.on_aten
-    return Executable(build, _derive if is_fused else None)
+    return Executable(build, Deriver(_is_due, _derive) if is_fused else None)
+
+
+def _is_due(uses: int) -> bool:
+    """A warm start imports the compiler only for a backward that goes on being used."""
+    return process.mode() == "build" and (bool(counts["builds"]) or uses >= WARM_USES)
 
 
 def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
     """It is called in the middle of a backward, which goes on operator by operator if this fails."""
-    options, made = Options(), list[Build]()
-    if process.mode() != "build" or not fingerprint.toolchain("inductor")["compiler"]:
+    if not fingerprint.toolchain("inductor")["compiler"]:
         return None
     with process.lock:
         try:
@@ -255,12 +260,11 @@ def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
                 wanted, values[: len(wanted.graph.hints)]
             )
             given, count = [values[index] for index in taken], len(computation.graph.hints)
-            request = _Request(computation.key(), given[:count], lambda: given, "a further backward", made)
-            executable = _executable(request, options, computation)
+            request = _Request(computation.key(), given[:count], lambda: given, "a further backward", [])
+            executable = _executable(request, Options(), computation)
         except Exception:
             log.debug("a further backward could not be built", exc_info=True)
             return None
-        counts["builds"] += bool(made)
     assert executable
     guards += [renumbered(guard, [f"s{index}" for index in taken]) for guard in executable.build.guards()]
     return Found(executable.run, taken, present, guards)

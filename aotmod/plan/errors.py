@@ -34,7 +34,7 @@ class Fallback:
         return "\n".join(filter(None, lines))
 
 
-SCAN_REPAIR = """A loop whose steps differ is unrolled once per length. aotmod.scan traces its body once, for any length:
+SCAN_REPAIR = """A loop whose steps differ is unrolled for each length. aotmod.scan traces one step for all:
     def step(carry, x):
         ...
         return carry, y

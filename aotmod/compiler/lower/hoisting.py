@@ -15,7 +15,7 @@ def _rank(node: Any) -> int | None:
 
 
 def hoist(module: GraphModule) -> None:
-    costly = set()
+    costly: set[Any] = set()
     for node in list(module.graph.nodes):
         is_costly = torch.Tag.pointwise in getattr(node.target, "tags", ()) or not costly.isdisjoint(
             node.all_input_nodes

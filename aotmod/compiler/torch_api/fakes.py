@@ -80,7 +80,7 @@ def bind_to_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
 
 
 def latest_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def node_number(node: Any) -> int:
@@ -107,5 +107,5 @@ def forget_value(fake: Any) -> None:
 
 def swap(fake: torch.Tensor, other: torch.Tensor) -> None:
     """Give each of two objects the other's tensor."""
-    torch._C._swap_tensor_impl(fake, other)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(fake, other)
     forget_value(fake)

@@ -35,7 +35,7 @@ def depending_on(nodes: Iterable[Any], sources: Iterable[Any]) -> set[Any]:
     for node in nodes:
         for following in _following(node):
             users[following].append(node)
-    found, pending = set(), list(sources)
+    found, pending = set[Any](), list(sources)
     while pending:
         found.update(more := users.pop(pending.pop(), ()))
         pending += more

@@ -139,8 +139,13 @@ def _of_list(name: str, r: Recording, items: Any, /, *args: Any) -> Any:
 
 # Each gives MISSING to leave the call to the usual model.
 MODELS: dict[int, Callable[..., Any]] = {
-    **{id(builtin): model for builtin, model in {range: _range, enumerate: _enumerate, zip: _zip, sum: _total}.items()},
-    **{id(reversed): _reversed, id(len): _length, id(operator.getitem): _item},
+    id(range): _range,
+    id(enumerate): _enumerate,
+    id(zip): _zip,
+    id(reversed): _reversed,
+    id(len): _length,
+    id(sum): _total,
+    id(operator.getitem): _item,
     **{
         id(vars(list)[name]): functools.partial(_of_list, name)
         for name in "append insert reverse __len__ __getitem__".split()

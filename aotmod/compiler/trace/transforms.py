@@ -71,7 +71,7 @@ class _Taped:
 
     def under(self, transform: Transform, /, *args: Any, **kwargs: Any) -> Any:
         r, (leaves, structure) = self.r, pytree.tree_flatten(_plain(self.r, (args, kwargs)))
-        leaves, structures = [r.m.host.fix(leaf) if r.m.host.is_symbol(leaf) else leaf for leaf in leaves], []
+        leaves, structures = [r.m.host.fix(leaf) if r.m.host.is_symbol(leaf) else leaf for leaf in leaves], list[Any]()
 
         def entry(replay: Replay | None, *given: Any) -> list[Any]:
             args, kwargs = pytree.tree_unflatten(list(given), structure)

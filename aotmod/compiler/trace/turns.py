@@ -57,7 +57,7 @@ class Turn:
         self.tape, self.is_over, self.records = Tape(), False, torch.is_grad_enabled()
         self.reads: list[Row] = []
         self.writes: list[Row] = []
-        self.position = self._scalar(range(symbolic.hint(count)), "i", (), (0, 1))
+        self.position: Any = self._scalar(range(symbolic.hint(count)), "i", (), (0, 1))
 
     def _scalar(self, *step: Any) -> Scalar:
         return Scalar.stepping(self.r.shapes.scalars, step[0][0], Step(self, *step))

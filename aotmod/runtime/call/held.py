@@ -26,7 +26,8 @@ def stable_reads(plan: Plan) -> list[int]:
         if read.step in STEPS and STEPS[read.step].native and read.parent in stable:
             if read.step == "keys" and plan.reads[read.parent].expect != "dict":
                 continue
-            if read.guard == "kind" and read.expect in ("int", "float") and label(plan.reads, index) in plan.varying:
+            is_number = read.guard == "kind" and read.expect in ("int", "float")
+            if is_number and plan.mutated and label(plan.reads, index) in plan.varying:  # such as a learning rate
                 continue
             if read.guard != "same" or read.expect in stable:
                 stable.add(index)

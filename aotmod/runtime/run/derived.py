@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,13 +39,15 @@ class Found(NamedTuple):
     guards: list[str]
 
 
-Deriver = Callable[[Wanted, list[Any]], "Found | None"]
+class Deriver(NamedTuple):
+    is_due: Callable[[int], bool]  # after so many backwards with no kernels
+    derive: Callable[[Wanted, list[Any]], Found | None]
 
 
 class Derived:
     def __init__(self, wanted: Wanted, derive: Deriver | None) -> None:
         is_own = lambda node: not graphs.is_users(node[0]) or (node[0] == loop.OPERATORS[0] and wanted.steps)
-        self._wanted, self._known = wanted, dict[Any, Any]()
+        self._wanted, self._known, self._uses = wanted, dict[Any, Any](), itertools.count()
         self._derive = derive if all(map(is_own, wanted.graph.nodes)) and not wanted.graph.counts else None
 
     def __call__(self, values: list[Any]) -> tuple[Any, ...] | None:
@@ -54,8 +57,8 @@ class Derived:
         if not self._derive or not all(map(torch_api.is_plain_gradient, given)) or torch_api.transform():
             return None
         flags = tuple(None if each is None else records and each.requires_grad for each in values[first:])
-        if flags not in self._known and len(self._known) < MAX_KINDS:
-            self._known[flags] = self._derive(self._wanted._replace(flags=flags), values)
+        if flags not in self._known and len(self._known) < MAX_KINDS and self._derive.is_due(next(self._uses)):
+            self._known[flags] = self._derive.derive(self._wanted._replace(flags=flags), values)
         if not (found := self._known.get(flags)) or not accepts(found.guards, values[:first]):
             return None
         results = iter(found.kernels([values[index] for index in found.taken]))
