@@ -29,7 +29,7 @@ def test_a_page_runs(tmp_path, page, eager_calls):
     assert stats_after(examples(f"docs/{page}.md"), tmp_path)["eager_calls"] == eager_calls
 
 
-@pytest.mark.parametrize("page, builds", [("training", 1), ("serving", 3)])
+@pytest.mark.parametrize("page, builds", [("training", 1), ("serving", 2)])
 def test_a_recipe_for_transformers_runs(tmp_path, page, builds):
     pytest.importorskip("transformers"), pytest.importorskip("accelerate")
     stats = stats_after(examples(f"docs/{page}.md", "transformers"), tmp_path)

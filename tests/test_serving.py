@@ -216,3 +216,22 @@ def test_verify_tells_rounding_from_a_fault_in_half_precision(factor):
         report = aotmod.verify(compile(Cancelling(), backend=in_float32), torch.randn(64).bfloat16())
     assert (bool(report), report.closer) == ((True, "compiled") if factor == 1 else (False, "eager"))
     assert f"{report.closer} is closer" in str(report)
+
+
+def test_layers_with_hooks_inside_share_their_variants():
+    stack, seen = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(5))), []
+    handles = [layer[0].register_forward_hook(lambda _, __, out: seen.append(out)) for layer in stack]
+    compiled, x = compile(stack), torch.ones(2)
+    close([compiled(x), stack(x)], [stack(x)] * 2)
+    close(seen[:5], seen[5:10])
+    assert counts() == (1, 1)
+    handles[2].remove()
+    stack[3][0].register_forward_hook(lambda _, __, ___, out: out * 2, with_kwargs=True)
+    close(compiled(x), stack(x))
+
+
+def test_each_signature_has_an_allowance_of_variants():
+    compiled = compile(lambda x, text, mask=None: x * len(text))
+    for length in range(12):
+        assert compiled(torch.ones(()), "a" * length) == compiled(torch.ones(()), "a" * length, mask=0) == length
+    assert counts()[0] == 24

@@ -163,7 +163,7 @@ class Site:
         callee = self.callee(call)
         if plan:
             process.counts["traces"] += 1
-            (callee.paths if is_path else callee.traced).append(plan)
+            callee.count(plan, call, is_path)
             if plan.fallback:
                 self._give_up(variant := Variant(plan, self.title), plan.fallback)
                 self.variants.append(variant)
@@ -225,7 +225,7 @@ class Site:
         turned = [v for v in known if v.turn and variant is None and v.inputs(*call) is not MISS]
         error = None
         try:
-            fallback = None if variant or ahead else callee.past_limit(call.fn, turned)
+            fallback = None if variant or ahead else callee.past_limit(call, turned)
             if variant is None and not (fallback and may_build):
                 variant = self._from_catalog(call, turned, may_build)
             if variant is None and (fallback or not (may_build and may_trace)):
@@ -233,7 +233,7 @@ class Site:
             if variant is None:
                 variant, error = self._trace(callee, call)
                 if not ahead and error is None:
-                    (callee.paths if turned else callee.traced).append(variant.plan)
+                    callee.count(variant.plan, call, bool(turned))
         except process.UnsupportedTorch as problem:
             return fallbacks.unsupported(str(problem)), None
         if error is None:
@@ -321,7 +321,7 @@ class Site:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
         result = self._around_children(call)
         with process.lock:
-            self.callee(call).traced.append(variant.plan)
+            self.callee(call).count(variant.plan, call)
             self._adopt(variant, call)
         self._report(variant.fallback, call)
         return result

@@ -9,12 +9,14 @@ from typing import Any
 from ..plan import wording
 from ..plan.errors import SCAN_REPAIR, Fallback
 from ..plan.model import Plan
+from ..plan.paths import Call
 from ..runtime import torch_api
 from ..runtime.call.describe import definition
 from ..runtime.call.variant import MISS, Generated, Variant
 from ..runtime.native import loader
 
-MAX_VARIANTS = 16  # traced for one layer or function; those built from example inputs are free
+MAX_VARIANTS = 16  # traced for one layer or function and one signature; those built from example inputs are free
+MAX_IN_ALL = 64
 MAX_UNROLLED = 3  # of those, for further lengths of a Python loop
 MAX_PATHS = 32  # further ones, for calls that differ only in their values
 MAX_PATH_LINKS = 4096  # in all of those, since each path through a whole model is slow to trace
@@ -27,6 +29,7 @@ class Callee:
     def __init__(self) -> None:
         self.variants: list[Variant] = []  # in order of first use
         self.traced: list[Plan] = []
+        self._signatures: collections.Counter[Any] = collections.Counter()  # of those that were built
         self.paths: list[Plan] = []
         self._too_many_paths = False
         self.fallbacks: collections.Counter[Fallback] = collections.Counter()
@@ -65,7 +68,11 @@ class Callee:
             return None
         return (lesson, fitting[0].inputs) if (lesson := fitting[0].lesson()) else None
 
-    def past_limit(self, fn: Any, turned: list[Variant]) -> Fallback | None:
+    def count(self, plan: Plan, call: Call, is_path: bool = False) -> None:
+        (self.paths if is_path else self.traced).append(plan)
+        self._signatures[_signature(call)] += not (is_path or plan.fallback)
+
+    def past_limit(self, call: Call, turned: list[Variant]) -> Fallback | None:
         """Why there will be no further trace, if there will not. The call has left the paths of the ``turned``."""
         links = sum(len(plan.links) for plan in self.paths)
         if turned and not self.limit and (len(self.paths) >= MAX_PATHS or links >= MAX_PATH_LINKS):
@@ -78,15 +85,22 @@ class Callee:
         if len(failed) >= MAX_VARIANTS and self.traced[-1].fallback and self.fallbacks.total() % RETRY_EVERY:
             return self.traced[-1].fallback
         loops = {plan.unrolled[2]: plan.unrolled[:2] for plan in built if plan.unrolled}  # by length
-        if len(built) >= MAX_VARIANTS or len(loops) >= MAX_UNROLLED:
+        is_full = len(built) >= MAX_IN_ALL
+        if is_full or self._signatures[_signature(call)] >= MAX_VARIANTS or len(loops) >= MAX_UNROLLED:
             changes = "; ".join(wording.changes(built[-1], built[:-1])[:2]) or "its inputs"
             if len(loops) >= MAX_UNROLLED:
                 self.limit = Fallback(
                     f"loops over a length that keeps changing ({changes})", SCAN_REPAIR, *loops.popitem()[1]
                 )
             else:
-                cause = f"has reached the limit of {MAX_VARIANTS} variants, because this keeps changing: {changes}"
+                most = MAX_IN_ALL if is_full else MAX_VARIANTS
+                cause = f"has reached the limit of {most} variants, because this keeps changing: {changes}"
                 self.limit = Fallback(
-                    cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *definition(fn)
+                    cause, "Pass a changing number as a tensor, or pad to fewer shapes.", *definition(call.fn)
                 )
         return self.limit
+
+
+def _signature(call: Call) -> tuple[Any, ...]:
+    """The names and classes of its arguments."""
+    return *call.kwargs, *(type(value).__qualname__ for value in (*call.args, *call.kwargs.values()))

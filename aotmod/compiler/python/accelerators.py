@@ -31,9 +31,8 @@ def _call(native: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
     packages = frozenset(re.split(r"[._]", str(native.__module__))) - set(m.host.libraries)
     if id(native) not in _found:
         _found[id(native)] = native, _replaced(native, packages)
-    if not (function := _found[id(native)][1]):
+    if not (function := _found[id(native)][1]) or not (module := sys.modules.get(function.__module__)):
         m.refuse_call(native, args)
-    module = sys.modules[function.__module__]
     m.reads.constant(0, "source", module.__name__)
     return m.rewritten(function, module)(*args, **kwargs)
 

@@ -45,6 +45,8 @@ def _as(m: Machine, method: Any, container: Any, changing: bool = False) -> Any:
 def _look(method: Any, m: Machine, container: Any) -> Any:
     if method in (set.__iter__, frozenset.__iter__) and (shadow := m.overlay.shadow(container)):
         return iter(shadow.in_order())
+    if method is OrderedDict.items and (shadow := m.overlay.shadow(container)) and shadow.holds_hooks():
+        return shadow.pairs()
     return method(_as(m, method, container))
 
 

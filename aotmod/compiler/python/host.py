@@ -17,6 +17,7 @@ class Host:
     libraries: tuple[str, ...] = ()
     tuples: tuple[type, ...] = ()  # native kinds of tuple that hold only numbers
     own_fields: frozenset[str] = frozenset()  # instance attributes that no class will ever shadow with a property
+    hooks: tuple[str, ...] = ()  # those of them that hold functions by serial number
 
     def stand_in(self, read: int) -> Any:
         """Guard a read's value and return what the code gets in its place, or return NotImplemented."""

@@ -159,6 +159,16 @@ class DictShadow(Shadow):
             return len(self.whole())
         return self.outside.step(self.read, "len")
 
+    def holds_hooks(self) -> bool:
+        """Whether it is one of the host's tables whose keys are serial numbers, and is not empty or changed."""
+        is_table = self.reads.list[self.read].step == "item" and str(self.reads.list[self.read].arg) in self.host.hooks
+        return is_table and bool(self.real) and not self.written
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Its items, with no guard on their keys."""
+        parts = self._contents()
+        return list(zip(parts[::2], parts[1::2]))
+
     def changes(self, step: tuple[str, Any]) -> bool:
         plain = self.host.hint(self.keys[step])
         return plain in self._stored or plain in self._removed

@@ -69,6 +69,7 @@ class _TensorHost(Host):
     libraries = ("torch", "numpy", "typing_extensions")
     tuples = (torch.Size,)
     own_fields = callees.MODULE_FIELDS
+    hooks = runtime_api.OWN_HOOK_NAMES
     r: Recording
     children: Children
 

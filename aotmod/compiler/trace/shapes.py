@@ -16,6 +16,7 @@ from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
 from ...runtime.source import names_in
+from ...runtime.torch_api import OWN_HOOK_NAMES
 from ..python.following import InnerReads
 from ..python.machine import Machine
 from ..torch_api import symbolic
@@ -120,6 +121,9 @@ class Shapes:
 
     def _differs_by_layer(self, read: int) -> bool:
         reads, value = self.reads, self.reads.values[read]
+        holder = reads.list[reads.list[read].parent]
+        if holder.step == "contents" and reads.list[holder.parent].arg in OWN_HOOK_NAMES:
+            return True
         if not self.history.siblings or reads.list[read].step not in ("item", "index") or reads.root(read) != "self":
             return False
         others = (reads.of_other(read, sibling) for sibling in self.history.siblings)
