@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -41,8 +42,8 @@ def _derive(wanted: Wanted, hints: list[int]) -> Derivation:
         given = dict(enumerate(symbols.values)) | dict(zip(places, tensors))
         values = list(map(given.get, range(len(inputs))))
         results = reference.partial_backward(wanted.graph, values, wanted.gradient_count, call=call)[wanted.skipped :]
-        present[:] = [result is not None for result in results]
-        return [result.clone() for result in results if result is not None]
+        present[:] = [each is not None and wanted.needed[i : i + 1] != (False,) for i, each in enumerate(results)]
+        return [result.clone() for result in itertools.compress(results, present)]
 
     fakes = [inputs[place].requires_grad_(wanted.flags[place - len(hints)]) for place in places]
     with torch.set_grad_enabled(any(wanted.flags)):

@@ -116,17 +116,15 @@ def _fits(tensor: Any, read: TensorRead) -> bool:
 
 def overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Whether a tensor that is updated in place may share memory with another input."""
-    tensors = (*written, *others)
-    if (loader.support.are_apart if loader.support else _are_apart)(tensors):
-        return False
-    extents = list(map(_extent, tensors))
-    return any(a[0] < b[1] and b[0] < a[1] for i, a in enumerate(extents[: len(written)]) for b in extents[i + 1 :])
-
-
-def _are_apart(tensors: Sequence[torch.Tensor]) -> bool:
-    """A storage that cannot be resized borrows its memory, as from NumPy, and so may share it with any other."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return len(set(map(id, storages))) == len(storages) and all(map(torch.UntypedStorage.resizable, storages))
+    if loader.support:
+        return loader.support.overlap(written, others)
+    any_end = written_end = 0
+    extents = ((*_extent(tensor), side is written) for side in (written, others) for tensor in side)
+    for start, end, is_written in sorted(extents):
+        if start < (any_end if is_written else written_end):
+            return True
+        any_end, written_end = max(any_end, end), max(written_end, is_written * end)
+    return False
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

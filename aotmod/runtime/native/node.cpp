@@ -100,8 +100,11 @@ struct CompiledBackward : autograd::Node {
     pybind11::gil_scoped_acquire lock;
     c10::SmallVector<PyObject*, 8> ints;
     for (int64_t symbol : symbols) ints.push_back(PyLong_FromLongLong(symbol));
-    Owned given[] = {Owned::steal(steal_into(ints)), to_tuple(values), to_tuple(spare), versions == spare_versions ? Py_False : Py_True};
-    Owned found = Owned::steal(PyObject_CallFunctionObjArgs(function->irregular_backward, given[0].get(), given[1].get(), given[2].get(), given[3].get(), nullptr));
+    c10::SmallVector<PyObject*, 32> needed;
+    for (size_t i = 0; i < num_outputs(); i++) needed.push_back(PyBool_FromLong(task_should_compute_output(i)));
+    Owned given[] = {Owned::steal(steal_into(ints)), to_tuple(values), to_tuple(spare), versions == spare_versions ? Py_False : Py_True,
+                     Owned::steal(steal_into(needed))};
+    Owned found = Owned::steal(PyObject_CallFunctionObjArgs(function->irregular_backward, given[0].get(), given[1].get(), given[2].get(), given[3].get(), given[4].get(), nullptr));
     if (!found) throw pybind11::error_already_set();
     for (PyObject* item : items(found)) results.push_back(item == Py_None ? at::TensorBase() : unpack(item));
   }

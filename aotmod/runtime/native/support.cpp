@@ -73,14 +73,26 @@ PyObject* shortcut(PyObject*, Args args, Py_ssize_t) {
   return method_of(wrap(new Shortcut(args[0], args[1])), definition);
 }
 
-// Whether each tensor of a tuple has a storage of its own, which borrows no memory.
-PyObject* are_apart(PyObject*, PyObject* tensors) {
+// (written, others) -> as `overlap` in runtime/call/checks.py
+PyObject* overlap(PyObject*, Args args, Py_ssize_t) {
   return raising([&] {
-    c10::SmallVector<const c10::StorageImpl*, 64> storages;
-    for (PyObject* item : items(tensors)) storages.push_back(unpack(item).storage().unsafeGetStorageImpl());
-    std::sort(storages.begin(), storages.end());
-    bool are_own = std::all_of(storages.begin(), storages.end(), std::mem_fn(&c10::StorageImpl::resizable));
-    return PyBool_FromLong(are_own && std::adjacent_find(storages.begin(), storages.end()) == storages.end());
+    c10::SmallVector<std::tuple<uintptr_t, uintptr_t, bool>, 64> extents;
+    for (bool is_written : {true, false}) {
+      for (PyObject* item : items(args[!is_written])) {
+        const at::TensorBase& t = unpack(item);
+        int64_t span = 1;
+        for (int64_t dim = 0; dim < t.dim(); dim++) span += (t.sizes()[dim] - 1) * t.strides()[dim];
+        uintptr_t start = reinterpret_cast<uintptr_t>(t.numel() ? t.const_data_ptr() : nullptr);
+        if (start) extents.emplace_back(start, start + span * t.itemsize(), is_written);
+      }
+    }
+    std::sort(extents.begin(), extents.end());
+    uintptr_t any_end = 0, written_end = 0;
+    for (auto [start, end, is_written] : extents) {
+      if (start < (is_written ? any_end : written_end)) return PyBool_FromLong(true);
+      any_end = std::max(any_end, end), written_end = std::max(written_end, is_written * end);
+    }
+    return PyBool_FromLong(false);
   });
 }
 
@@ -97,7 +109,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},
                                   {"run_loop", PyCFunction(aotmod::run_loop), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
-                                  {"are_apart", aotmod::are_apart, METH_O, nullptr},
+                                  {"overlap", PyCFunction(aotmod::overlap), METH_FASTCALL, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "aotmod_support", nullptr, -1, methods};

@@ -12,7 +12,7 @@ from .. import torch_api
 from ..native import loader
 from ..source import evaluate, number_symbols
 from . import reference
-from .derived import Derived, Deriver, Wanted
+from .derived import Derived, Deriver, Needed, Wanted
 from .graphs import Kernels, dtype_of, layout_of
 from .layout import conform, copy_exactly, lay_out, memory_order
 from .randomness import States, torch_states
@@ -93,16 +93,20 @@ def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | 
                 ctx.spare = ctx.copies = None
             return no_gradients + once(values, gradients)
 
-    def once(values: list[Any], gradients: Sequence[Any]) -> tuple[Any, ...]:
+    def once(values: list[Any], gradients: Sequence[Any], needed: Needed = ()) -> tuple[Any, ...]:
         laid_out = list(map(_as_traced, gradients, orders))
         values += laid_out
         if all(map(torch_api.is_plain_gradient, laid_out)):
             return tuple(run_backward(values))
-        return partly(values) or reference.partial_backward(build.programs["backward"].graph, values, len(laid_out))
+        return partly(values, needed) or reference.partial_backward(
+            build.programs["backward"].graph, values, len(laid_out)
+        )
 
-    def twice(inputs: list[Any], gradients: Sequence[Any], states: States) -> tuple[Any, ...]:
+    def twice(inputs: list[Any], gradients: Sequence[Any], states: States, needed: Needed = ()) -> tuple[Any, ...]:
         laid_out = list(map(_as_traced, gradients, orders))
-        return again(inputs + laid_out) or reference.differentiable_backward(computation, inputs, laid_out, states)
+        return again(inputs + laid_out, needed) or reference.differentiable_backward(
+            computation, inputs, laid_out, states
+        )
 
     def _inputs(ctx: Any, saved: Sequence[Any]) -> list[Any]:
         """The forward's inputs as they were then, joined to the autograd graph."""
@@ -121,15 +125,17 @@ def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | 
         found = {position: saved[place] for position, place in saved_at.items()} | dict(zip(spare, others))
         return [*symbols, *(found[position] for position in positions)]
 
-    def irregular(symbols: tuple[int, ...], values: Sequence[Any], others: Sequence[Any], changed: bool) -> Any:
+    def irregular(
+        symbols: tuple[int, ...], values: Sequence[Any], others: Sequence[Any], changed: bool, needed: Needed
+    ) -> Any:
         """The backward of a native node, where that cannot simply run its kernels."""
         saved, gradients = values[: -len(orders)], values[-len(orders) :]
         with torch_api.no_autocast():
             if not torch.is_grad_enabled():
-                return once(as_saved(symbols, saved), gradients)
+                return once(as_saved(symbols, saved), gradients, needed)
             if changed:
                 raise RuntimeError(_MODIFIED)
-            return twice(in_order(symbols, saved, others), gradients, {})
+            return twice(in_order(symbols, saved, others), gradients, {}, needed)
 
     apply = torch_api.direct_apply(Compiled)
     in_python: Kernels = lambda inputs: apply(*inputs)

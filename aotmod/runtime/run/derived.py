@@ -16,6 +16,8 @@ from .graphs import Kernels
 
 MAX_KINDS = 8  # for one graph
 
+Needed = tuple[bool, ...]  # for each input, whether this backward is for its gradient. Empty if that is not known.
+
 
 class Wanted(NamedTuple):
     """``graph`` as reference.partial_backward runs it, without its first ``skipped`` outputs.
@@ -28,6 +30,7 @@ class Wanted(NamedTuple):
     skipped: int
     steps: dict[str, Graph]
     flags: tuple[bool | None, ...] = ()
+    needed: Needed = ()
 
 
 class Found(NamedTuple):
@@ -50,16 +53,16 @@ class Derived:
         self._wanted, self._known, self._uses = wanted, dict[Any, Any](), itertools.count()
         self._derive = derive if all(map(is_own, wanted.graph.nodes)) and not wanted.graph.counts else None
 
-    def __call__(self, values: list[Any]) -> tuple[Any, ...] | None:
+    def __call__(self, values: list[Any], needed: Needed) -> tuple[Any, ...] | None:
         """None if it has no kernels for these."""
         first, records = len(self._wanted.graph.hints), torch.is_grad_enabled()
         given = (each for each in values[-self._wanted.gradient_count :] if each is not None)
         if not self._derive or not all(map(torch_api.is_plain_gradient, given)) or torch_api.transform():
             return None
-        flags = tuple(None if each is None else records and each.requires_grad for each in values[first:])
-        if flags not in self._known and len(self._known) < MAX_KINDS and self._derive.is_due(next(self._uses)):
-            self._known[flags] = self._derive.derive(self._wanted._replace(flags=flags), values)
-        if not (found := self._known.get(flags)) or not accepts(found.guards, values[:first]):
+        kind = tuple([None if each is None else records and each.requires_grad for each in values[first:]]), needed
+        if kind not in self._known and len(self._known) < MAX_KINDS and self._derive.is_due(next(self._uses)):
+            self._known[kind] = self._derive.derive(self._wanted._replace(flags=kind[0], needed=needed), values)
+        if not (found := self._known.get(kind)) or not accepts(found.guards, values[:first]):
             return None
         results = iter(found.kernels([values[index] for index in found.taken]))
         return tuple(next(results) if is_present else None for is_present in found.present)
