@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, same_training
+from helpers import close, compile, counts, is_fused, same_training
 from layers import Block, Scale
 
 
@@ -155,3 +155,12 @@ def test_outputs_have_eagers_strides_whatever_inductor_simplifies():
     got, wanted = compile(run, backend="inductor")(x), run(x)
     close(got, wanted)
     assert [t.stride() for t in got] == [t.stride() for t in wanted] and counts() == (1, 1)
+
+
+def test_tanh_is_accurate_over_its_whole_range():
+    special = torch.tensor([0.0, -0.0, 1e-42, torch.inf, -torch.inf, torch.nan, 3e38, -9.5])
+    x = torch.cat([special, torch.logspace(-30, 2, 50_000), torch.linspace(-10, 10, 200_001)])
+    compiled = compile(lambda x: x.tanh(), backend="inductor")
+    got, wanted = compiled(x), x.double().tanh()
+    torch.testing.assert_close(got.double(), wanted, rtol=3e-7, atol=1e-44, equal_nan=True)
+    assert got.nan_to_num().abs().max() == 1 and torch.equal(got[:5].signbit(), x[:5].signbit()) and is_fused(compiled)

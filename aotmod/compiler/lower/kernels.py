@@ -1,4 +1,4 @@
-"""Adapts the C++ of Inductor's kernels to the driver: when they start threads, and what becomes of their errors."""
+"""Adapts the C++ of Inductor's kernels to the driver: their threads, their tanh, and what becomes of their errors."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ def adapt(code: str) -> str:
     )
     # Its own note of a zero divisor is global, which does not do for kernels that run side by side. Now they throw.
     code = re.sub(r".*(<torch/csrc/inductor/cpp_prefix.h>|inductor_cpu_integer_div_error).*\n", "", code)
+    code = re.sub(r"\b(tmp\d+)\.tanh\(\)", r"aotmod::tanh(\1)", code)
     code = re.sub(r"std::make_unique<(.*?)>", r"failure.allocate<\1>", code)
     lines = re.sub(r"(#pragma omp for.*) simd simdlen\(\d+\)", r"\1", code).split("\n")
     # After a failure, the loops that follow must not use what is missing.
