@@ -51,6 +51,8 @@ def from_no_state(self, xs):
     h = None
     for x in xs:
         h = x if h is None else self.step(x, h)
+    for x in xs.split(1, dim=0):
+        h = self.step(x[0], h)
     return h
 
 

@@ -112,6 +112,25 @@ def test_a_step_is_one_fused_graph_and_a_late_change_of_rate_costs_nothing():
     assert counts() == (2, 2) and is_fused(scenario.step)  # the first call makes the optimizer's state
 
 
+def test_a_scheduler_may_step_inside():
+    def scenario(compile):
+        model = net()
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+
+        step = compile(step)
+        return [(step(torch.randn(6, 4)), state(model), scheduler.get_last_lr()) for _ in range(20)]
+
+    same(scenario)
+    assert counts()[0] <= 3
+
+
 def test_momentum_may_follow_a_schedule():
     schedule = lambda optimizer: optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
     same(fit(optim.Adam, calls=10, schedule=schedule))

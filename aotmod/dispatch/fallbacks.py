@@ -1,14 +1,18 @@
-"""The reasons for an eager call that do not come from a trace."""
+"""The reasons for an eager call, or for a refusal, that do not come from a trace."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..plan.errors import Fallback
+from ..plan.model import Plan
 from ..plan.paths import Call
+from ..runtime.call import misses
 from ..runtime.call.describe import definition
+from ..runtime.call.variant import Variant
 from . import process
 
 
@@ -24,6 +28,11 @@ def backend_failed(what: str, error: Exception, call: Call) -> Fallback:
     return Fallback(f"{what} ({summary})", 'Try backend="aten".', *definition(call.fn))
 
 
+def worker_failed(error: Exception, call: Call) -> Fallback:
+    cause = f"could not be built in the background ({str(error) or 'the worker died'})"
+    return Fallback(cause, 'Warm it up under aotmod.on_miss("build").', *definition(call.fn))
+
+
 def unsupported(problem: str) -> Fallback:
     cause = f"needs internals that torch {torch.__version__} does not have ({problem})"
     return Fallback(cause, "Install a torch from 2.11 to 2.16, or a newer aotmod.", "aotmod", 0)
@@ -32,3 +41,16 @@ def unsupported(problem: str) -> Fallback:
 def caller_place() -> tuple[str, int]:
     frame = process.users_frame()[0]
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def why_none_fits(title: str, variants: list[Variant], others: Iterable[Plan], call: Call) -> str:
+    plans = (*(variant.plan for variant in variants), *others)
+    nearest = min(
+        (misses.differences(plan, call) for plan in plans), key=len, default=["none has been built or loaded"]
+    )
+    turns = (f"{variant.turn[0]}:{variant.turn[1]} takes another path" for variant in variants if variant.turn)
+    causes = nearest[:6] or [
+        next(turns, "the kernels of the nearest are missing, or do not fit its sizes or this machine")
+    ]
+    repair = "Make this call while warming up, or use another mode of aotmod.on_miss."
+    return "\n".join([f"no variant of {title} fits this call:", *(f"    {cause}" for cause in causes), repair])

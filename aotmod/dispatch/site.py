@@ -21,7 +21,6 @@ from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
 from ..plan.model import Computation, Plan
 from ..plan.paths import Call
 from ..runtime import torch_api
-from ..runtime.call import misses
 from ..runtime.call.checks import device_state
 from ..runtime.call.variant import MISS, Generated, Variant
 from . import catalog, children, fallbacks, process, worker
@@ -129,7 +128,8 @@ class Site:
             try:
                 found = self.find(call, may_build=False)[0]
                 if found is None and mode == "raise":
-                    raise CompileError(self._why_none_fits(call))
+                    plans = catalog.known_plans(self.name, self.options)
+                    raise CompileError(fallbacks.why_none_fits(self.title, self.variants, plans, call))
             finally:
                 process.lock.release()
         if fallback := found if isinstance(found, Fallback) else found and found.fallback:
@@ -145,18 +145,6 @@ class Site:
         if job:  # a call that raises is not worth a build
             worker.submit(job)
         return result
-
-    def _why_none_fits(self, call: Call) -> str:
-        plans = [*(v.plan for v in self.variants), *catalog.known_plans(self.name, self.options)]
-        nearest = min(
-            (misses.differences(plan, call) for plan in plans), key=len, default=["none has been built or loaded"]
-        )
-        turn = next((f"{v.turn[0]}:{v.turn[1]} takes another path" for v in self.variants if v.turn), "")
-        causes = nearest[:6] or [
-            turn or "the kernels of the nearest are missing, or do not fit its sizes or this machine"
-        ]
-        repair = "Make this call while warming up, or use another mode of aotmod.on_miss."
-        return "\n".join([f"no variant of {self.title} fits this call:", *(f"    {cause}" for cause in causes), repair])
 
     def receive(self, call: Call, plan: Plan | None, is_path: bool) -> None:
         """Take the plan, if any, that the worker has traced for a call, and have its variant ready for the next."""

@@ -21,7 +21,7 @@ from ..plan.errors import Fallback
 from ..plan.model import Build, Plan
 from ..plan.paths import Call
 from ..runtime.call.describe import describe
-from . import catalog, process
+from . import catalog, fallbacks, process
 from .jobs import Job
 
 MAX_JOBS, MAX_OF_A_KIND = 512, 3  # that wait, and so keep their arguments alive
@@ -119,10 +119,7 @@ def _serve(queue: _Queue) -> None:
             if job := next(iter(queue.jobs), None):
                 job.failures += 1
                 if job.failures == MAX_FAILURES:
-                    cause = f"could not be built in the background ({type(error).__name__}: {error})"
-                    job.site.callee(job.call).limit = Fallback(
-                        cause, 'Warm it up under on_miss("build").', job.site.name
-                    )
+                    job.site.callee(job.call).limit = fallbacks.worker_failed(error, job.call)
                     _done(queue, job)
 
 

@@ -301,7 +301,9 @@ def _context_value(r: Recording, variable: Any, /, *default: Any) -> Any:
 
 
 def _math(function: Any, r: Recording, /, *args: Any) -> Any:
-    if scalars.Scalar not in map(type, args) or not all(r.m.class_of(arg) in (int, float) for arg in args):
+    if {scalars.Scalar, torch.SymFloat}.isdisjoint(map(type, args)) or not all(
+        r.m.class_of(arg) in (int, float) for arg in args
+    ):
         return pure.call(function, r.m, *args)
     return r.shapes.scalars.compute(function, f"math.{function.__name__}({', '.join(['{}'] * len(args))})", *args)
 

@@ -51,7 +51,7 @@ _FACTS = re.compile(
     """shape|size|n?dim(ension)?|stride|numel|nelement|dtype|device|layout|element_size|itemsize|nbytes|get_device|type
     |requires_grad|is_(c[pu]\\w+|x\\w+|m[pet]\\w+|mkldnn|ipu|maia|vulkan|sparse\\w*|quantized|nested|floating_point
     |complex|signed|conj|neg|same_size|contiguous)|has_names|names|dim_order|result_type|promote_types|can_cast
-    |item|tolist|equal|allclose|is_nonzero|__(len|bool|int|float|index|complex|contains)__""",
+    |unbind|item|tolist|equal|allclose|is_nonzero|__(len|bool|int|float|index|complex|contains)__""",
     re.VERBOSE,
 )
 _COPIED_BACK = {

@@ -58,6 +58,17 @@ def _rows(r: Recording, tensor: torch.Tensor, dim: int) -> Series | None:
     return series if _is_worth(r, series.length) else None
 
 
+def _slices(r: Recording, tensor: torch.Tensor, dim: Any) -> Any:
+    """Rows that keep their dimension."""
+    if (
+        type(dim) is not int
+        or not -tensor.dim() <= dim < tensor.dim()
+        or not (rows := _rows(r, tensor, dim % tensor.dim()))
+    ):
+        return MISSING
+    return Series(r, rows.length, lambda index: operators.operate(r, torch.unsqueeze, rows.at(index), dim))
+
+
 def of(r: Recording, iterable: Any) -> Series | None:
     if type(iterable) is Series:
         return iterable.use()
@@ -164,6 +175,8 @@ def operate(r: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = args[2].step.turn.read(args[0], range(args[0].dim())[dim], args[2])
     elif name == "unbind" and is_along and r.m.host.is_proxy(args[0]) and -args[0].dim() <= dim < args[0].dim():
         result = _rows(r, args[0], dim % args[0].dim()) or MISSING
+    elif name == "split" and args[1:] and type(args[1]) is int and args[1] == 1 and r.m.host.is_proxy(args[0]):
+        result = _slices(r, args[0], kwargs.get("dim", args[2] if args[2:] else 0))
     elif name in ("stack", "cat", "concat") and is_along and id(args[0]) in r.loops.lists:
         result = r.loops.lists[id(args[0])].join(function, dim)
     return leaves.operate(r, function, *args, **kwargs) if result is MISSING else result
