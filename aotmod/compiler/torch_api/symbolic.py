@@ -44,7 +44,7 @@ class _Env(ShapeEnv):
     is_oblivious = True
     allow_scalar_outputs = allow_dynamic_output_shape_ops = False
 
-    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
         """Where torch has a way that is right for any size, a count of 0 or 1 takes it too, with no guard."""
         symbols = sym_node.expr.free_symbols if self.counts and self.is_oblivious and fallback_value is not None else ()
         if not self.counts.keys().isdisjoint(symbols):
@@ -52,7 +52,7 @@ class _Env(ShapeEnv):
             answer = sym_node.expr.xreplace(self.hints | usual)
             if not getattr(answer, "free_symbols", ()) and bool(answer) is fallback_value:
                 return fallback_value
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs | {"fallback_value": fallback_value})
 
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
         """Nothing may be written in terms of a count that is learned after it. The guard stands either way."""
