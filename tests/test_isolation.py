@@ -72,7 +72,10 @@ def test_another_thread_sees_no_patch_and_no_write(during):
     view()
     during(in_another_thread(view))
     compile(layer)(X)
-    assert len(views) > 3 and all(seen == views[0] for seen in views)
+    for scopes, *rest in views:
+        changed = [name for a, b in zip(scopes, views[0][0]) for name in a | b if a.get(name) is not b.get(name)]
+        assert (changed, *rest) == ([], *views[0][1:])
+    assert len(views) > 3
     assert [type(entry) for entry in log] == [torch.Tensor] and layer.calls == 1 and counts()[0] == 2
 
 

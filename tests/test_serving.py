@@ -74,6 +74,7 @@ def running_worker():
     return worker._queue.pid
 
 
+@torch.no_grad()
 def test_a_worker_that_dies_is_replaced_and_holds_no_connection_open():
     compiled, x, (ours, theirs) = compile(Block()), torch.randn(1, 4, 64), socket.socketpair()
     with aotmod.on_miss("background"), theirs:
@@ -138,12 +139,23 @@ def test_both_sides_of_a_fork_get_their_builds(tmp_path):
 
 def test_a_checkpoint_whose_forward_ran_eagerly_is_recomputed_eagerly():
     (compiled, eager), x = pair(Block()), torch.randn(1, 4, 64, requires_grad=True)
-    with aotmod.on_miss("background"):
-        for _ in range(2):
+    for _ in range(2):
+        with aotmod.on_miss("eager"):
             out = checkpoint(compiled, x, use_reentrant=False)
-            assert aotmod.wait(120)
-            close(gradients(out, compiled, x), gradients(eager(x), eager, x))
+        compile(Block())(x)  # a build arrives between forward and backward
+        close(gradients(out, compiled, x), gradients(eager(x), eager, x))
     assert aotmod.stats().eager_calls == 2
+
+
+def test_an_error_in_the_worker_alone_does_not_outlast_the_mode(monkeypatch):
+    compiled, x = lenient(nn.Tanh()), torch.ones(2)
+    with monkeypatch.context() as patch, aotmod.on_miss("background"):
+        patch.setattr("aotmod.compiler.trace.capturing.capture", None)
+        compiled(x), aotmod.wait(60)
+        with pytest.warns(aotmod.EagerFallbackWarning, match="traced in this process"):
+            compiled(x)
+    compiled(x)
+    assert (aotmod.stats().builds, aotmod.stats().eager_calls) == (1, 2)
 
 
 def test_eager_never_builds_but_uses_what_is_there():

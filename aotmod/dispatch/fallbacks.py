@@ -15,6 +15,8 @@ from ..runtime.call.describe import definition
 from ..runtime.call.variant import Variant
 from . import process
 
+WARM_UP = 'Under aotmod.on_miss("build") it is traced in this process.'
+
 
 def unsteady(call: Call, turn: tuple[Any, ...] = ()) -> Fallback:
     if turn:
@@ -30,7 +32,7 @@ def backend_failed(what: str, error: Exception, call: Call) -> Fallback:
 
 def worker_failed(error: Exception, call: Call) -> Fallback:
     cause = f"could not be built in the background ({str(error) or 'the worker died'})"
-    return Fallback(cause, 'Warm it up under aotmod.on_miss("build").', *definition(call.fn))
+    return Fallback(cause, WARM_UP, *definition(call.fn))
 
 
 def unsupported(problem: str) -> Fallback:

@@ -132,14 +132,15 @@ class Site:
                     raise CompileError(fallbacks.why_none_fits(self.title, self.variants, plans, call))
             finally:
                 process.lock.release()
-        if fallback := found if isinstance(found, Fallback) else found and found.fallback:
-            self._report(fallback, call)
-            return call.run_eagerly() if torch_api.transform() else self._around_children(call)
-        if found and (result := found.call(*call)) is not MISS:
+        if isinstance(found, Variant) and not found.fallback and (result := found.call(*call)) is not MISS:
             return result
+        found = found.fallback if isinstance(found, Variant) else found
+        job = found or (worker.job_for(self, call) if mode == "background" else None)
+        if isinstance(job, Fallback):
+            self._report(job, call)
+            return call.run_eagerly() if torch_api.transform() else self._around_children(call)
         if frame := torch_api.checkpoint_frame():
             callee.checkpoints.add(frame)
-        job = worker.job_for(self, call) if mode == "background" else None
         process.counts["eager_calls"] += 1
         result = call.run_eagerly()
         if job:  # a call that raises is not worth a build

@@ -42,6 +42,7 @@ class _Queue:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.jobs: list[Job] = []  # each stays until it is done
+        self.hopeless: dict[Any, Fallback] = {}  # by the kind of job
         self.is_served = False
         self.pid = 0  # of the worker, which leads a process group
         self.is_closed = False
@@ -55,10 +56,10 @@ def _has_room(job: Job) -> bool:
     return len(_queue.jobs) < MAX_JOBS and len(sizes) < MAX_OF_A_KIND and job.sizes not in sizes
 
 
-def job_for(site: Any, call: Call) -> Job | None:
-    """None if its like is waiting."""
-    if not _has_room(job := Job.of(site, call)):
-        return None
+def job_for(site: Any, call: Call) -> Job | Fallback | None:
+    """None if its like is waiting, and a fallback if no worker has been able to build its like."""
+    if (job := Job.of(site, call)).kind in _queue.hopeless or not _has_room(job):
+        return _queue.hopeless.get(job.kind)
     job.keep()
     return job
 
@@ -119,7 +120,7 @@ def _serve(queue: _Queue) -> None:
             if job := next(iter(queue.jobs), None):
                 job.failures += 1
                 if job.failures == MAX_FAILURES:
-                    job.site.callee(job.call).limit = fallbacks.worker_failed(error, job.call)
+                    queue.hopeless[job.kind] = fallbacks.worker_failed(error, job.call)
                     _done(queue, job)
 
 
@@ -145,6 +146,8 @@ def _round(queue: _Queue, jobs: list[Job]) -> None:
             with process.lock, job.in_its_state():
                 if not queue.is_closed:
                     _take(job, result)
+            if result.fallback:
+                queue.hopeless[job.kind] = result.fallback
             _done(queue, job)
 
 
@@ -160,8 +163,6 @@ def _take(job: Job, result: _Result) -> None:
         result.plan.objects = [alive[address] for address, _ in result.plan.objects]
     catalog.add_builds(result.builds, job.site.title)
     job.site.receive(job.call, result.plan, result.is_path)
-    if result.fallback:
-        job.site.callee(job.call).limit = result.fallback
 
 
 def _work(jobs: list[Job], writer: Any, parent: int) -> NoReturn:
@@ -208,7 +209,9 @@ def _result(job: Job) -> _Result:
     if callable(site.options.backend):  # what that returns cannot leave this process
         site.options = dataclasses.replace(site.options, backend="aten")
     known, traces, paths = set(map(id, catalog.all_builds())), process.counts["traces"], len(callee.paths)
-    found, _ = site.find(job.call)
+    found, error = site.find(job.call)
+    if error:  # which may be the fork's alone, as with CUDA
+        found = dataclasses.replace(found.fallback, repair=f"{found.fallback.repair} {fallbacks.WARM_UP}")
     builds = [build for build in catalog.all_builds() if id(build) not in known]
     if isinstance(found, Fallback):
         return _Result(None, False, builds, found)
