@@ -68,6 +68,7 @@ def test_another_thread_sees_no_patch_and_no_write(during):
         flags = torch.fx._symbolic_trace.is_fx_symbolic_tracing(), torch.compiler.is_compiling()
         views.append(([dict(scope) for scope in scopes], flags, len(log), layer.calls))
 
+    torch.compile(lambda x: x + 1, backend="eager")(X)  # which changes FX's tracer
     compile(lambda x: x + 1)(X)  # the first trace imports parts of torch, which add to its classes
     view()
     during(in_another_thread(view))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import logging
 import types
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ def _trace(tracer: Any, *args: Any, **kwargs: Any) -> Any:
     trace: Any = _symbolic_trace.Tracer.trace
     if not _ours.get():
         return trace(tracer, *args, **kwargs)
+    trace = inspect.unwrap(trace)  # the first use of torch.compile wraps it
     # The same code with globals of its own, which is also where it raises its flag.
     skipped = {"_patch_wrapped_functions": _nothing, "_autowrap_check": _nothing, "_new_patcher": _no_patcher}
     copy = types.FunctionType(trace.__code__, trace.__globals__ | skipped, None, trace.__defaults__, trace.__closure__)
