@@ -48,15 +48,15 @@ inline bool multiplies_natively(Type type) {
 #endif
 }
 
-// For weights with few rows of activations, BLAS spends its time on packing the weights. Otherwise tiles.h comes within
-// a few percent of what MKL does on Intel's CPUs, and has no slower code for others.
+// For weights with few rows of activations, BLAS spends its time on packing the weights. Otherwise tiles.h is only
+// ahead with AVX-512 on CPUs that are not Intel's.
 inline bool blas_is_faster(const Product& p) {
   int64_t rows = std::min(p.c.rows, p.c.columns), depth = p.a.columns;
   bool is_linear = p.a.column_step == 1 && p.b.row_step == 1 && p.work() / rows >= (1 << 16) && depth > 64;
   if (rows <= kDotRows || p.work() < (1 << 16)) return false;
   if (std::min<int64_t>(rows, 3 * W) * depth * 4 > 3 * kPanelBytes) return true;  // a panel would leave the cache
   if (is_linear && rows <= 256) return false;
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#ifdef CPU_CAPABILITY_AVX512
   return __builtin_cpu_is("intel") || p.work() > 1e10;
 #else
   return true;
