@@ -241,14 +241,14 @@ def _restore(make: Callable[..., Any], arguments: tuple[Any, ...], options: dict
 def convert(module: Any, options: Options) -> Any:
     """Compile a module in place."""
     _set_class(module, _twin_class(original_class(module), options))
-    type(module).__aotmod_site__.layers[id(module)] = module
+    type(module).__aotmod_site__.finder.layers[id(module)] = module
     return module
 
 
 def restore(module: Any) -> None:
     """Undo ``convert``."""
     if site := site_of(module):
-        site.layers.pop(id(module), None)
+        site.finder.layers.pop(id(module), None)
         _set_class(module, original_class(module))
 
 

@@ -71,7 +71,7 @@ def _descendants(root: nn.Module, site_of: Callable[[type], Any]) -> tuple[dict[
             if site:
                 lent.append(child)
                 if id(child) not in site.callees:
-                    site.layers[id(child)] = child
+                    site.finder.layers[id(child)] = child
     return sites, lent
 
 

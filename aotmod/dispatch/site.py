@@ -6,30 +6,25 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import logging
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..options import Options
-from ..plan import wording
-from ..plan.constants import digest
 from ..plan.errors import CompileError, EagerFallbackWarning, Fallback
-from ..plan.model import Computation, Plan
+from ..plan.model import Plan
 from ..plan.paths import Call
 from ..runtime import torch_api
-from ..runtime.call.checks import device_state
 from ..runtime.call.variant import MISS, Generated, Variant
 from . import catalog, children, fallbacks, process, worker
+from .finder import Finder
 from .variants import Callee
 
 LOCK_WAIT = 0.1  # seconds, after which a call that may not build runs eagerly
-SIBLINGS = 8  # from each end of a stack, to compare numbers with
 
-log = logging.getLogger("aotmod")
 _sites: dict[tuple[Any, ...], Site] = {}
 _bypassed = contextvars.ContextVar("bypassed", default=False)
 
@@ -76,14 +71,13 @@ class Site:
         self.title = name.partition(":")[2].rpartition("<locals>.")[2]
         self.calls: dict[int, Generated] = {}  # by the id of a callee: what the hit path calls
         self.callees: dict[int, Callee] = {}
-        self.variants: list[Variant] = []
-        self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
-        self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.finder = Finder(name, self.title, options, self._eagerly)
         self._child_sites: weakref.WeakKeyDictionary[type, Site] = weakref.WeakKeyDictionary()
 
     def clear(self) -> None:
         self.calls.clear()
-        self.callees, self.variants, self._candidates = {}, [], {}
+        self.callees = {}
+        self.finder.clear()
 
     def call(self, fn: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hit = self.calls.get(id(fn if owner is None else owner))
@@ -126,10 +120,10 @@ class Site:
         callee, found = self.callee(call), None
         if not callee.checkpoints and process.lock.acquire(timeout=-1 if mode == "raise" else LOCK_WAIT):
             try:
-                found = self.find(call, may_build=False)[0]
+                found = self._find_traced(call, may_build=False)
                 if found is None and mode == "raise":
                     plans = catalog.known_plans(self.name, self.options)
-                    raise CompileError(fallbacks.why_none_fits(self.title, self.variants, plans, call))
+                    raise CompileError(fallbacks.why_none_fits(self.title, self.finder.variants, plans, call))
             finally:
                 process.lock.release()
         if isinstance(found, Variant) and not found.fallback and (result := found.call(*call)) is not MISS:
@@ -153,13 +147,9 @@ class Site:
         if plan:
             process.counts["traces"] += 1
             callee.count(plan, call, is_path)
-            if plan.fallback:
-                self._give_up(variant := Variant(plan, self.title), plan.fallback)
-                self.variants.append(variant)
-            else:
-                catalog.add_plan(self.name, self.options, plan)
+            self.finder.add(plan)
         if not callee.checkpoints:
-            self.find(call, may_build=callable(self.options.backend), may_trace=False)
+            self._find_traced(call, may_build=callable(self.options.backend))
 
     def _around_children(self, call: Call) -> Any:
         """Run a call eagerly, but its module's children compiled."""
@@ -201,110 +191,28 @@ class Site:
         for variant in self.callees.pop(key, Callee()).variants:
             variant.forget(key)
 
-    def find(
-        self, call: Call, ahead: bool = False, may_build: bool = True, may_trace: bool = True
-    ) -> tuple[Any, Exception | None]:
-        """A variant, a fallback or None, and the error that ended its trace if that may be the user's own."""
+    def find(self, call: Call, ahead: bool = False) -> tuple[Any, Exception | None]:
+        """A variant or a fallback, and the error that ended its trace if that may be the user's own."""
+        return self._found(call, lambda callee: self.finder.find(callee, call, ahead))
+
+    def _find_traced(self, call: Call, may_build: bool) -> Variant | Fallback | None:
+        return self._found(call, lambda callee: (self.finder.find_traced(callee, call, may_build), None))[0]
+
+    def _found(self, call: Call, search: Callable[[Callee], tuple[Any, Any]]) -> tuple[Any, Exception | None]:
         if transform := torch_api.transform():
             repair = "It must see each operator. Use the original module there."
             return Fallback(f"is called under {transform}", repair, *fallbacks.caller_place()), None
-        callee = self.callee(call)
-        known = dict.fromkeys((*callee.variants, *reversed(self.variants)))
-        variant = next((v for v in known if callee.may_try(v) and v.fits(call)), None)
-        turned = [v for v in known if v.turn and variant is None and v.inputs(*call) is not MISS]
-        error = None
         try:
-            fallback = None if variant or ahead else callee.past_limit(call, turned)
-            if variant is None and not (fallback and may_build):
-                variant = self._from_catalog(call, turned, may_build)
-            if variant is None and (fallback or not (may_build and may_trace)):
-                return None if process.mode() == "raise" else fallback, None
-            if variant is None:
-                variant, error = self._trace(callee, call)
-                if not ahead and error is None:
-                    callee.count(variant.plan, call, bool(turned))
+            found, error = search(self.callee(call))
         except process.UnsupportedTorch as problem:
             return fallbacks.unsupported(str(problem)), None
-        if error is None:
-            self._adopt(variant, call)
-        return variant, error
+        if isinstance(found, Variant) and error is None:
+            self._adopt(found, call)
+        return found, error
 
     def _adopt(self, variant: Variant, call: Call) -> None:
-        callee = self.callee(call)
-        if variant not in self.variants:
-            variant.earlier = [v.plan for v in callee.variants or self.variants[-8:]]
-            if log.isEnabledFor(logging.INFO):
-                changes = "; ".join(wording.changes(variant.plan, variant.earlier)[:3])
-                log.info("%s has a new variant: %s", self.title, changes or "its first")
-            self.variants.append(variant)
-        if variant not in callee.variants:
-            callee.variants.append(variant)
+        self.finder.adopt(callee := self.callee(call), variant)
         self.calls[id(call.callee)] = callee.hit()
-
-    def _from_catalog(self, call: Call, turned: list[Variant], may_build: bool) -> Variant | None:
-        """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
-        for plan in catalog.known_plans(self.name, self.options):
-            if plan.state["grad mode"] == torch.is_grad_enabled() and all(plan is not v.plan for v in turned):
-                key = id(plan), torch.get_num_threads()
-                variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self.title)
-                if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}, may_build):
-                    catalog.note_use(self._candidates.pop(key).plan)
-                    if variant.fits(call):
-                        return variant
-                    self.variants.append(variant)
-        return None
-
-    def _attach(
-        self,
-        variant: Variant,
-        call: Call,
-        inputs: list[Any],
-        computations: dict[str, Computation],
-        may_build: bool = True,
-    ) -> bool:
-        try:
-            chain = catalog.chain_for(variant.plan, inputs, self.options, self.title, computations, may_build)
-        except process.UnsupportedTorch:
-            raise
-        except Exception as error:
-            log.debug("a build failed", exc_info=True)
-            self._give_up(
-                variant, fallbacks.backend_failed(f"could not be built by {self.options.backend_name}", error, call)
-            )
-            return True
-        if chain:
-            variant.attach(chain, functools.partial(self._eagerly, variant))
-        return chain is not None
-
-    def _give_up(self, variant: Variant, fallback: Fallback) -> None:
-        variant.fallback = fallback
-        variant.attach(None, functools.partial(self._eagerly, variant))
-
-    def _trace(self, callee: Callee, call: Call) -> tuple[Variant, Exception | None]:
-        tracer, owner = process.compiler("trace.tracer"), call.owner
-        family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
-        siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
-        history = tracer.History(self.options.dynamic, siblings, process.failures)
-        for plan in callee.traced:  # those of the worker's may never have fitted a call
-            history.learn(plan, True)
-        for variant in self.variants:
-            if (own := variant in callee.variants) or variant.plan.family == family:
-                history.learn(variant.plan, own)
-        traced = tracer.trace(call, history, promote=owner is not None and len(self.layers) != 1)
-        process.counts["traces"] += 1
-        plan = traced.plan
-        plan.family = family
-        plan.state |= device_state(traced.computations.values())
-        for earlier in (known.plan for known in self.variants):  # a sibling's too, so that the others share this
-            if earlier.fallback and earlier.fallback == plan.fallback:
-                plan.ignore_numbers_unlike(earlier)
-        variant = Variant(plan, self.title)
-        if plan.fallback or (inputs := variant.probe(*call)) is MISS:
-            self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
-        else:
-            self._attach(variant, call, inputs, traced.computations)
-            catalog.keep_plan(self.name, self.options, plan)
-        return variant, traced.error
 
     def _after_error(self, variant: Variant, call: Call) -> Any:
         """If eager raises too, the mistake is the user's, and they get eager's exception and no more."""
@@ -341,8 +249,3 @@ class Site:
 
 
 _message = functools.lru_cache(maxsize=256)(Fallback.message)
-
-
-def _family(owner: Any) -> str:
-    parameters = () if owner is None else owner.parameters()
-    return digest([tuple(p.shape) for p in parameters if not torch.nn.parameter.is_lazy(p)])

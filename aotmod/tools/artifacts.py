@@ -28,7 +28,8 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
         variants: dict[int, tuple[str, Any]] = {}
         for name, site, callee in parts:  # a layer also has the buckets that were built through its other twins
             call = call_for(layers.get(name, compiled), (), {})
-            found = (v for v in site.variants if v.chain and (v in callee.variants or v.serves(call.fn, call.owner)))
+            built = (variant for variant in site.finder.variants if variant.chain)
+            found = (v for v in built if v in callee.variants or v.serves(call.fn, call.owner))
             variants |= {id(variant): (site.name, variant) for variant in found}
     if not variants:
         state = (

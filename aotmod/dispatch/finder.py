@@ -1,0 +1,152 @@
+"""Finds the variant for a call that has missed: among those of its site, in the catalog, or by tracing."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..options import Options
+from ..plan import wording
+from ..plan.constants import digest
+from ..plan.errors import Fallback
+from ..plan.model import Computation, Plan
+from ..plan.paths import Call
+from ..runtime.call.checks import device_state
+from ..runtime.call.variant import MISS, Variant
+from . import catalog, fallbacks, process
+from .variants import Callee
+
+SIBLINGS = 8  # from each end of a stack, to compare numbers with
+
+log = logging.getLogger("aotmod")
+
+
+class Finder:
+    """``eagerly(variant, error, *call)`` runs a call that a variant has admitted but cannot serve."""
+
+    def __init__(self, name: str, title: str, options: Options, eagerly: Callable[..., Any]) -> None:
+        self._name, self._title, self._options, self._eagerly = name, title, options, eagerly
+        self.variants: list[Variant] = []
+        self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
+
+    def clear(self) -> None:
+        self.variants, self._candidates = [], {}
+
+    def find(self, callee: Callee, call: Call, ahead: bool) -> tuple[Variant | Fallback, Exception | None]:
+        """Also gives the error that ended a trace, if that may be the user's own. No limit holds ``ahead`` of time."""
+        variant, turned = self._known(callee, call)
+        if variant is None and not ahead and (limit := callee.past_limit(call, turned)):
+            return limit, None
+        if variant := variant or self._from_catalog(call, turned, may_build=True):
+            return variant, None
+        variant, error = self._trace(callee, call)
+        if not ahead and error is None:
+            callee.count(variant.plan, call, bool(turned))
+        return variant, error
+
+    def find_traced(self, callee: Callee, call: Call, may_build: bool) -> Variant | Fallback | None:
+        """Among the plans that there are. A fallback says why there will be no more."""
+        variant, turned = self._known(callee, call)
+        limit = None if variant else callee.past_limit(call, turned)
+        found = variant or self._from_catalog(call, turned, may_build and not limit)
+        return found or (None if process.mode() == "raise" else limit)
+
+    def adopt(self, callee: Callee, variant: Variant) -> None:
+        if variant not in self.variants:
+            variant.earlier = [v.plan for v in callee.variants or self.variants[-8:]]
+            if log.isEnabledFor(logging.INFO):
+                changes = "; ".join(wording.changes(variant.plan, variant.earlier)[:3])
+                log.info("%s has a new variant: %s", self._title, changes or "its first")
+            self.variants.append(variant)
+        if variant not in callee.variants:
+            callee.variants.append(variant)
+
+    def add(self, plan: Plan) -> None:
+        """A plan that was traced elsewhere."""
+        if plan.fallback:
+            self._give_up(variant := Variant(plan, self._title), plan.fallback)
+            self.variants.append(variant)
+        else:
+            catalog.add_plan(self._name, self._options, plan)
+
+    def _known(self, callee: Callee, call: Call) -> tuple[Variant | None, list[Variant]]:
+        """The variant that fits, or else those whose paths the call has left."""
+        known = dict.fromkeys((*callee.variants, *reversed(self.variants)))
+        variant = next((v for v in known if callee.may_try(v) and v.fits(call)), None)
+        return variant, [v for v in known if v.turn and variant is None and v.inputs(*call) is not MISS]
+
+    def _from_catalog(self, call: Call, turned: list[Variant], may_build: bool) -> Variant | None:
+        """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
+        for plan in catalog.known_plans(self._name, self._options):
+            if plan.state["grad mode"] == torch.is_grad_enabled() and all(plan is not v.plan for v in turned):
+                key = id(plan), torch.get_num_threads()
+                variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self._title)
+                if (inputs := variant.probe(*call)) is not MISS and self._attach(variant, call, inputs, {}, may_build):
+                    catalog.note_use(self._candidates.pop(key).plan)
+                    if variant.fits(call):
+                        return variant
+                    self.variants.append(variant)
+        return None
+
+    def _attach(
+        self,
+        variant: Variant,
+        call: Call,
+        inputs: list[Any],
+        computations: dict[str, Computation],
+        may_build: bool = True,
+    ) -> bool:
+        try:
+            chain = catalog.chain_for(variant.plan, inputs, self._options, self._title, computations, may_build)
+        except process.UnsupportedTorch:
+            raise
+        except Exception as error:
+            log.debug("a build failed", exc_info=True)
+            self._give_up(
+                variant, fallbacks.backend_failed(f"could not be built by {self._options.backend_name}", error, call)
+            )
+            return True
+        if chain:
+            variant.attach(chain, functools.partial(self._eagerly, variant))
+        return chain is not None
+
+    def _give_up(self, variant: Variant, fallback: Fallback) -> None:
+        variant.fallback = fallback
+        variant.attach(None, functools.partial(self._eagerly, variant))
+
+    def _trace(self, callee: Callee, call: Call) -> tuple[Variant, Exception | None]:
+        tracer, owner = process.compiler("trace.tracer"), call.owner
+        family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
+        siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
+        history = tracer.History(self._options.dynamic, siblings, process.failures)
+        for plan in callee.traced:  # those of the worker's may never have fitted a call
+            history.learn(plan, True)
+        for variant in self.variants:
+            if (own := variant in callee.variants) or variant.plan.family == family:
+                history.learn(variant.plan, own)
+        traced = tracer.trace(call, history, promote=owner is not None and len(self.layers) != 1)
+        process.counts["traces"] += 1
+        plan = traced.plan
+        plan.family = family
+        plan.state |= device_state(traced.computations.values())
+        for earlier in (known.plan for known in self.variants):  # a sibling's too, so that the others share this
+            if earlier.fallback and earlier.fallback == plan.fallback:
+                plan.ignore_numbers_unlike(earlier)
+        variant = Variant(plan, self._title)
+        if plan.fallback or (inputs := variant.probe(*call)) is MISS:
+            self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
+        else:
+            self._attach(variant, call, inputs, traced.computations)
+            catalog.keep_plan(self._name, self._options, plan)
+        return variant, traced.error
+
+
+def _family(owner: Any) -> str:
+    parameters = () if owner is None else owner.parameters()
+    return digest([tuple(p.shape) for p in parameters if not torch.nn.parameter.is_lazy(p)])
