@@ -32,7 +32,7 @@ class Looping(nn.Module):
 
 def steps_of(compiled):
     """How many bodies of loops the last variant has."""
-    return sum(len(build.computation.steps) for build in twin.site_of(compiled).variants[-1].chain.builds)
+    return sum(len(build.computation.steps) for build in twin.site_of(compiled).finder.variants[-1].chain.builds)
 
 
 def zeros(xs):
@@ -236,6 +236,32 @@ def test_a_branch_on_the_index_is_checked_at_each_length():
     assert steps_of(compiled)
     agree(compiled, eager, 20)
     assert counts()[0] == 2 and not steps_of(compiled)
+
+
+def remembering_the_last_input(self, xs):
+    h = last = zeros(xs)
+    for x in xs:
+        h, last = self.step(x - last, h), x
+    return h, last, xs
+
+
+def returning_the_last_state_twice(self, xs):
+    h, outs = zeros(xs), []
+    for x in xs:
+        outs.append(h := self.step(x, h))
+    return torch.stack(outs), outs[-1], h
+
+
+@pytest.mark.parametrize("body", [remembering_the_last_input, returning_the_last_state_twice])
+@torch.no_grad()
+def test_results_of_a_loop_share_memory_where_eagers_do(body):
+    compiled, eager = pair(Looping(body))
+    xs = torch.randn(40, 3, 4)
+    seen = [module(xs.clone()) for module in (compiled, eager)]
+    for results in seen:
+        results[1].add_(1)
+    close(*seen)
+    assert steps_of(compiled)
 
 
 def test_a_double_backward_passes_through_a_loop(backend):

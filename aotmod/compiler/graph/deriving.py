@@ -49,7 +49,6 @@ def _derive(wanted: Wanted, hints: list[int]) -> Derivation:
     with torch.set_grad_enabled(any(wanted.flags)):
         captured = capture(function, fakes, symbols, prune=True)
     computation, names = captured.computation, list(symbols.hints)
-    keys = {node[1][0] for node in computation.graph.nodes if node[0].startswith("aotmod.loop")}
-    computation.steps = {key: wanted.steps[key] for key in keys}
+    computation.steps = {key: wanted.steps[key] for key in loops.keys_in(computation.graph)}
     taken = [*map(names.index, captured.symbols), *(places[index] for index in captured.inputs)]
     return Derivation(computation, taken, present, symbols.conditions({s: f"s{i}" for i, s in enumerate(names)}))

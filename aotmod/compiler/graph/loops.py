@@ -1,4 +1,4 @@
-"""The fake kernel of the loop operator."""
+"""The loop operator in a graph, and its fake kernel."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ from typing import Any
 import torch
 
 from ...plan.model import Graph
-from ...runtime.run.loop import LIBRARY, Tensors
+from ...runtime.run.loop import LIBRARY, OPERATORS, Tensors
 from . import portable
 
 STEP_GRAPHS: dict[str, Graph] = {}  # for the loop's fake kernel
+
+
+def keys_in(graph: Graph) -> set[str]:
+    """Of the steps that its loops call."""
+    return {node[1][0] for node in graph.nodes if node[0] in OPERATORS}
 
 
 def like(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:

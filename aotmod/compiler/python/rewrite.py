@@ -85,10 +85,10 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     items: list[Any] = []
     keywords: tuple[str, ...] = ()
-    for position, item in enumerate(program):
+    for position, item in enumerate(original := list(program)):
         if not isinstance(item, Instr):
             items.append(item)
-        elif item.name == "GET_ITER" and _starts_statement(code, list(program)[position + 1 :]):
+        elif item.name == "GET_ITER" and _starts_statement(code, original[position + 1 :]):
             items += (Instr(*parts, location=item.location) for parts in (*_hook("repeat", 1), ("GET_ITER",)))
         elif item.name == "KW_NAMES":
             keywords = item.arg  # type: ignore[assignment]

@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 import torch
 
 from ...runtime.torch_api import storage_id
+from ..graph import loops
 from ..graph.capture import Captured, capture
 from . import settings
 from .aliases import Aliases
@@ -36,9 +37,8 @@ def capture_stretch(
             fakes[index] = fakes[index].clone().detach().requires_grad_(fakes[index].requires_grad)
     r.regions = []
     captured = capture(function, fakes, r.symbols, prune=True)
-    computation, nodes = captured.computation, captured.computation.graph.nodes
+    computation, keys = captured.computation, loops.keys_in(captured.computation.graph)
     computation.settings = [r.state["default dtype"], r.state["deterministic"]]
-    keys = {node[1][0] for node in nodes if node[0].startswith("aotmod.loop")}
     computation.steps = {key: body for bodies in r.bodies for key, body in bodies.items() if key in keys}
     return captured
 

@@ -51,7 +51,7 @@ class Growing:
         self.items[:] = self.__getitem__(slice(None, None, -1))
 
     def __bool__(self) -> bool:
-        return True
+        return True  # without asking for its length, which may be a symbol
 
     def __len__(self) -> Any:
         if self.turn:

@@ -167,8 +167,12 @@ class Recording:
         if type(number) is Scalar and number.step:
             return number.step.turn.tensor_for(number, dtype)
         source = f"scalar({number.name if type(number) is Scalar else literal(number)}, {dtype})"
+        return self.computed(source, scalar(value_of(number), dtype))
+
+    def computed(self, source: str, real: torch.Tensor, *length: Any) -> torch.Tensor:
+        """The graph's input that each call makes by running ``source``."""
         if source not in self.inputs:
-            entry = self.inputs[source] = Input(scalar(value_of(number), dtype), [], [], False, False)
+            entry = self.inputs[source] = Input(real, list(length), [1] * len(length), False, False)
             entry.fake = entry.new_fake(self.shapes)
         return self.inputs[source].fake
 

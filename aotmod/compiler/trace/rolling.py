@@ -273,7 +273,7 @@ def _described(turn: Turn, outputs: Tensors) -> tuple[Any, Tensors]:
 
 
 def check(r: Recording, results: Tensors) -> None:
-    """At the end of the run: a loop's results are copies, so what eager would share must not have been updated."""
+    """A loop's results are copies. So what eager would share must not be updated, nor reach the caller as two."""
     for tensor, before, loop in r.loops.copies:
         if version(tensor) != before:
             peel_more(r, loop)
@@ -281,6 +281,13 @@ def check(r: Recording, results: Tensors) -> None:
     for _, loop in filter(None, map(r.loops.stale.get, map(id, results))):
         peel_more(r, loop, tail=1)
         r.restart()
+    returned = set(map(storage_id, results))
+    visible = returned | {storage_id(entry.fake) for entry in r.inputs.values()}
+    for loop in r.loops.rolled:
+        apart = visible & {storage_id(tensor) for tensor, _, origin in r.loops.copies if origin == loop}
+        if len(apart) > 1 and apart & returned:
+            peel_more(r, loop, tail=1)
+            r.restart()
 
 
 def blame(r: Recording, failure: BaseException) -> bool:

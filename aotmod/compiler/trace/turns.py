@@ -13,7 +13,6 @@ from ..python.following import InnerReads
 from ..torch_api import symbolic
 from . import operators, rewrites
 from .choices import Peel
-from .inputs import Input
 from .recording import Recording
 from .scalars import Scalar, literal, value_of
 from .tape import Tape
@@ -114,12 +113,8 @@ class Turn:
 
     def column(self, number: Scalar, dtype: torch.dtype) -> torch.Tensor:
         """The graph's input that holds its values."""
-        r, source = self.r, f"torch.tensor([*{self._each(number)}], dtype={dtype}, device='cpu')"
-        if source not in r.inputs:
-            real = torch.tensor(list(number.step.values), dtype=dtype, device="cpu")
-            entry = r.inputs[source] = Input(real, [self.count], [1], False, False)
-            entry.fake = entry.new_fake(r.shapes)
-        return r.inputs[source].fake
+        source = f"torch.tensor([*{self._each(number)}], dtype={dtype}, device='cpu')"
+        return self.r.computed(source, torch.tensor(list(number.step.values), dtype=dtype, device="cpu"), self.count)
 
     def tensor_for(self, number: Scalar, dtype: torch.dtype) -> torch.Tensor:
         self.own(number)
