@@ -120,7 +120,7 @@ def test_convolutions(kernels, seed, dtype):
 def test_attention(kernels, seed, dtype):
     make = Maker(seed, dtype)
     batch, groups, members = make.choice([1, 2]), make.choice([1, 3]), make.choice([1, 2])
-    queries, keys, width = make.size(130), make.size(1025, 2100), make.size()
+    queries, keys, width = make.size(97, 130, 200), make.size(193, 400, 1025, 2100), make.size()
     query = make.random_tensor(batch, groups * members, queries, width)
     key, value = (make.random_tensor(batch, groups, keys, width) for _ in range(2))
     mask = make.random_tensor(make.choice([1, batch]), make.choice([1, groups * members]), queries, keys)

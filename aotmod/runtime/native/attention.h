@@ -1,9 +1,11 @@
 // Attention in float32, for a block of queries and a block of keys at a time. The forward also reads and writes 16 bits.
+// Scores have a row for each key and a lane for each query. So keys and values are read in place, and a softmax needs
+// no move between lanes.
 #include <cmath>
 
 namespace aotmod {
 
-constexpr int64_t kQueryBlock = 64, kKeyBlock = 1024;
+constexpr int64_t kQueryBlock = 96, kKeyBlock = 192, kKeysOfOneQuery = 1024;
 
 // 2^n * e^r with |r| <= ln(2) / 2, by Taylor's series. For x <= 0 or nearly so. NaN stays NaN.
 inline Floats exponential(Floats x) {
@@ -16,28 +18,12 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : sum * power;
 }
 
-inline float largest(const float* row, int64_t n) {
-  Floats best = Floats{} - INFINITY;
-  auto keep = [&](Floats v) { best = v > best ? v : best; };
-  for (int64_t j = 0; j < n; j += W) keep(first_lanes(n - j) ? load(row + j, n - j) : best);
-  UNROLLED for (int count = W; count > 1; count /= 2) {
-    Floats odd = SHUFFLE(best, best, ODD_LANES);
-    best = SHUFFLE(best, best, EVEN_LANES);
-    keep(odd);
-  }
-  return best[0];
-}
+INLINE Floats larger(Floats v, Floats best) { return v > best ? v : best; }
 
-// Replaces the first n scores by exp(score - shift), and the rest by zeros. Returns their sum.
-inline float exponentiate(float* row, int64_t n, int64_t width, float shift) {
-  Floats sum = {};
-  for (int64_t j = 0; j < width; j += W) {
-    Floats v = j < n ? exponential(load(row + j, width - j) - shift) : Floats{};
-    v = first_lanes(n - j) ? v : Floats{};
-    store(row + j, v, width - j);
-    sum += v;
-  }
-  return total(sum);
+// In every lane.
+INLINE Floats largest(Floats v) {
+  UNROLLED for (int count = W; count > 1; count /= 2) v = larger(SHUFFLE(v, v, ODD_LANES), SHUFFLE(v, v, EVEN_LANES));
+  return v;
 }
 
 // One query head of one batch entry.
@@ -53,29 +39,51 @@ struct Head {
   int64_t visible(int64_t i) const { return problem.causal ? std::min(i + 1, problem.key.size[2]) : problem.key.size[2]; }
 };
 
-// Some queries of a head against some of the keys that they see.
-struct Tile {
+// A block of a head's queries. Scores are `width` wide: whole vectors, or 1 if the keys of a sole query fill the lanes.
+struct Queries {
   const Head& head;
-  int64_t first, rows, first_key, columns;
+  int64_t first, count, width, keys;
 
-  Tile(const Head& head, int64_t first, int64_t first_key)
-      : head(head), first(first), rows(std::min(kQueryBlock, head.problem.query.size[2] - first)), first_key(first_key),
-        columns(std::min(kKeyBlock, head.visible(first + rows - 1) - first_key)) {}
+  Queries(const Head& head, int64_t first, bool may_be_narrow)
+      : head(head), first(first), count(std::min(kQueryBlock, head.problem.query.size[2] - first)),
+        width(count == 1 && may_be_narrow ? 1 : whole_vectors(count)), keys(head.visible(first + count - 1)) {}
 
-  bool is_last() const { return first_key + columns == head.visible(first + rows - 1); }
-  Matrix by_query(const View& v) const { return head.of(v).row_range(first, rows); }
-  Matrix by_key(const View& v) const { return head.of(v).row_range(first_key, columns); }
-  int64_t visible(int64_t i) const { return std::min(columns, head.visible(first + i) - first_key); }
+  int64_t key_block() const { return width == 1 ? kKeysOfOneQuery : kKeyBlock; }
+  Matrix rows(const View& v) const { return head.of(v).row_range(first, count); }
+  Matrix by_key(const View& v, int64_t top) const { return head.of(v).row_range(top, std::min(key_block(), keys - top)); }
 
-  Matrix scores(Memory& memory) const {
+  // With a lane for each query.
+  Matrix across(const Matrix& rows, Memory& memory) const {
+    Matrix result = memory.matrix(whole_vectors(rows.columns), width).row_range(0, rows.columns);
+    if (count < width) std::memset(result.data, 0, 4 * result.rows * width);
+    assign(result.column_range(0, count), rows.transposed());
+    return result;
+  }
+
+  // c = alpha * a @ b, or with `add`, c += alpha * a @ b.
+  void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add) const {
+    const Product p{c, a, b, c, alpha, float(add)};
+    if (width == 1) return aotmod::multiply(p);
+    share(p, p.work() > (1 << 18), [](const Product& part, int64_t) { by_rows(part); });
+  }
+
+  // For the keys from `top` on. Its memory has room for whole vectors of them.
+  Matrix scores(const Matrix& queries, int64_t top, Memory& memory) const {
     const Attention& p = head.problem;
-    Matrix result = memory.matrix(rows, columns);
-    Matrix mask = result;
+    const Matrix key = by_key(p.key, top);
+    Matrix result;
     if (const View* v = p.mask) {
-      mask = last_two(*v, Type(p.dtype), v->rank == 4 ? head.offset(*v) : 0, p.query.size[2], p.key.size[2]);
-      mask = mask.row_range(first, rows).column_range(first_key, columns);
+      Matrix mask = last_two(*v, Type(p.dtype), v->rank == 4 ? head.offset(*v) : 0, p.query.size[2], p.key.size[2]);
+      result = across(mask.row_range(first, count).column_range(top, key.rows), memory);
+    } else {
+      result = memory.matrix(whole_vectors(key.rows), width).row_range(0, key.rows);
     }
-    multiply({result, by_query(p.query), by_key(p.key).transposed(), mask, float(p.scale), p.mask ? 1.f : 0.f});
+    multiply(result, key, queries, p.scale, p.mask);
+    for (int64_t j = std::max<int64_t>(first + 1 - top, 0); p.causal && j < key.rows; j++) {
+      for (int64_t i = 0, hidden = top + j - first; i < hidden; i += W) {
+        store(result.at(j) + i, first_lanes(hidden - i) ? Floats{} - INFINITY : load(result.at(j) + i));
+      }
+    }
     return result;
   }
 };
@@ -84,32 +92,39 @@ inline double attention_work(const Attention& p) {
   return double(p.query.size[0]) * p.query.size[1] * p.query.size[2] * p.query.size[3] * p.key.size[2];
 }
 
-// Each row keeps its largest score so far, and the sum of its weights relative to that score.
-inline void attend(const Head& head, int64_t first, Memory& memory, const View& out, const View* logsumexp) {
-  float peaks[kQueryBlock], sums[kQueryBlock];
-  Memory partial;
-  for (int64_t first_key = 0;; first_key += kKeyBlock) {
-    Tile tile(head, first, first_key);
-    Matrix weights = tile.scores(memory), mixed = tile.by_query(out);
-    bool last = tile.is_last();
-    if (!mixed.is_float() && (first_key || !last)) mixed = partial.matrix(mixed.rows, mixed.columns);
-    for (int64_t i = 0; i < tile.rows; i++) {
-      float peak = std::max(first_key ? peaks[i] : -INFINITY, largest(weights.at(i), tile.visible(i)));
-      float shift = peak == -INFINITY ? 0 : peak;  // a row that is masked out whole gives zeros, as in ATen
-      float sum = exponentiate(weights.at(i), tile.visible(i), tile.columns, shift), earlier = 0;
-      if (first_key) earlier = std::exp(peaks[i] - shift), sum += earlier * sums[i];
-      peaks[i] = peak, sums[i] = sum;
-      if (last) {
-        if (sum == 0) sum = 1;
-        assign(weights.row_range(i, 1), weights.row_range(i, 1), 1 / sum);
-        earlier /= sum;
-        if (logsumexp) head.per_row(*logsumexp, first + i) = shift + std::log(sum);
+// Each query keeps its largest score so far, and the sum of its weights relative to that score.
+inline void attend(const Queries& q, Memory (&memory)[3], const View& out, const View* logsumexp) {
+  const Attention& p = q.head.problem;
+  const Matrix queries = q.across(q.rows(p.query), memory[0]), mixed = memory[1].matrix(q.count, out.size[3]);
+  float peaks[kQueryBlock], shifts[kQueryBlock], sums[kQueryBlock], factors[kQueryBlock];
+  auto scale = [&](const Matrix to) { for_vectors(mixed, [&](int64_t i, int64_t j, Floats v, int64_t n) { to.put(i, j, factors[i] * v, n); }); };
+  for (int64_t top = 0; top == 0 || top < q.keys; top += q.key_block()) {
+    const Matrix weights = q.scores(queries, top, memory[2]);
+    const int64_t step = whole_vectors(q.width), size = whole_vectors(weights.rows * q.width);
+    std::fill(weights.at(weights.rows), weights.at(0) + size, -INFINITY);
+    for (int64_t i = 0; i < q.count; i += W) {
+      Floats before = top ? load(peaks + i) : Floats{} - INFINITY, peak = before, sum = {};
+      float *begin = weights.at(0) + i, *end = begin + size;
+      for (float* at = begin; at < end; at += step) peak = larger(load(at), peak);
+      if (q.width == 1) peak = largest(peak);
+      const Floats shift = peak == -INFINITY ? Floats{} : peak;  // a query that is masked out whole gives zeros, as in ATen
+      for (float* at = begin; at < end; at += step) {
+        Floats weight = exponential(load(at) - shift);
+        store(at, weight), sum += weight;
       }
-      if (first_key) assign(mixed.row_range(i, 1), mixed.row_range(i, 1), earlier);
+      if (top) store(factors + i, exponential(before - shift)), sum += load(factors + i) * load(sums + i);
+      store(peaks + i, peak), store(shifts + i, shift), store(sums + i, sum);
     }
-    multiply({last ? tile.by_query(out) : mixed, weights, tile.by_key(head.problem.value), mixed, 1, first_key ? 1.f : 0.f});
-    if (last) return;
+    if (top) scale(mixed);
+    q.multiply(mixed, weights.column_range(0, q.count).transposed(), q.by_key(p.value, top), 1, top);
   }
+  if (q.width == 1) sums[0] = total(load(sums));
+  for (int64_t i = 0; i < q.count; i++) {
+    float sum = sums[i] == 0 ? 1 : sums[i];
+    factors[i] = 1 / sum;
+    if (logsumexp) q.head.per_row(*logsumexp, q.first + i) = shifts[i] + std::log(sum);
+  }
+  scale(q.rows(out));
 }
 
 inline void check_sizes(const Attention& p) {
@@ -124,11 +139,14 @@ inline void check_sizes(const Attention& p) {
 
 inline void attention(const Attention& p, const View& out, const View* logsumexp) {
   check_sizes(p);
-  int64_t heads = p.query.size[1];
-  for_each(p.query.size[0] * heads, attention_work(p) > (1 << 14), [&](int64_t index) {
-    Head head{p, index / heads, index % heads};
-    Memory memory;
-    for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) attend(head, first, memory, out, logsumexp);
+  const int64_t heads = p.query.size[1], blocks = (p.query.size[2] + kQueryBlock - 1) / kQueryBlock;
+  for_ranges(p.query.size[0] * heads * blocks, attention_work(p) > (1 << 14), [&](int64_t begin, int64_t end) {
+    Memory memory[3];
+    for (int64_t index = begin; index < end; index++) {
+      Head head{p, index / blocks / heads, index / blocks % heads};
+      int64_t turn = index % blocks, block = turn % 2 ? blocks - 1 - turn / 2 : turn / 2;  // late ones may see more keys
+      attend(Queries(head, block * kQueryBlock, true), memory, out, logsumexp);
+    }
   });
 }
 
@@ -148,33 +166,37 @@ inline void attention_backward(const Attention& p, const View& out, const View& 
   for (const View* sum : {grad_key, grad_value}) {
     if (sum && bytes(*sum)) std::memset(sum->data, 0, bytes(*sum));
   }
-  auto add_gradients = [&](const Tile& tile, Memory& weight_memory, Memory& slope_memory) {
-    Matrix weights = tile.scores(weight_memory), slopes = slope_memory.matrix(tile.rows, tile.columns);
-    multiply(slopes, tile.by_query(grad_out), tile.by_key(p.value).transposed(), 1, false);
-    for (int64_t i = 0; i < tile.rows; i++) {
-      exponentiate(weights.at(i), tile.visible(i), tile.columns, tile.head.per_row(logsumexp, tile.first + i));
-      float mean = dot(tile.by_query(grad_out), tile.by_query(out), i);
-      for (int64_t j = 0, n = tile.columns; j < n; j += W) {
-        store(slopes.at(i) + j, load(weights.at(i) + j, n - j) * (load(slopes.at(i) + j, n - j) - mean), n - j);
-      }
+  auto add_gradients = [&](const Queries& q, Memory(&memory)[6]) {
+    const Matrix query = float_rows(q.rows(p.query), memory[0]), given = float_rows(q.rows(grad_out), memory[1]);
+    const Matrix queries = q.across(query, memory[2]), givens = q.across(given, memory[3]);
+    float shifts[kQueryBlock], means[kQueryBlock];
+    for (int64_t i = 0; i < q.width; i++) {
+      shifts[i] = i < q.count ? q.head.per_row(logsumexp, q.first + i) : 0;
+      means[i] = i < q.count ? dot(given, q.rows(out), i) : 0;
     }
-    if (grad_value) multiply(tile.by_key(*grad_value), weights.transposed(), tile.by_query(grad_out), 1, true);
-    if (grad_query) multiply(tile.by_query(*grad_query), slopes, tile.by_key(p.key), p.scale, tile.first_key > 0);
-    if (grad_key) multiply(tile.by_key(*grad_key), slopes.transposed(), tile.by_query(p.query), p.scale, true);
+    for (int64_t top = 0; top == 0 || top < q.keys; top += kKeyBlock) {
+      Matrix weights = q.scores(queries, top, memory[4]), slopes = memory[5].matrix(weights.rows, q.width);
+      q.multiply(slopes, q.by_key(p.value, top), givens, 1, false);
+      for (int64_t j = 0; j < weights.rows; j++) {
+        float *weight = weights.at(j), *slope = slopes.at(j);
+        for (int64_t i = 0; i < q.count; i += W) {
+          Floats v = exponential(load(weight + i) - load(shifts + i));
+          store(weight + i, v), store(slope + i, v * (load(slope + i) - load(means + i)));
+        }
+      }
+      weights = weights.column_range(0, q.count), slopes = slopes.column_range(0, q.count);
+      if (grad_value) q.multiply(q.by_key(*grad_value, top), weights, given, 1, true);
+      if (grad_query) q.multiply(q.rows(*grad_query), slopes.transposed(), q.by_key(p.key, top), p.scale, top);
+      if (grad_key) q.multiply(q.by_key(*grad_key, top), slopes, query, p.scale, true);
+    }
   };
   // One thread takes all the query heads that share a key head, since they add to the same gradients.
   int64_t groups = p.key.size[1];
   for_each(p.query.size[0] * groups, attention_work(p) > (1 << 14), [&](int64_t index) {
-    Memory weight_memory, slope_memory;
+    Memory memory[6];
     for (int64_t member = 0, group = p.query.size[1] / groups; member < group; member++) {
       Head head{p, index / groups, index % groups * group + member};
-      for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) {
-        for (int64_t first_key = 0;; first_key += kKeyBlock) {
-          Tile tile(head, first, first_key);
-          add_gradients(tile, weight_memory, slope_memory);
-          if (tile.is_last()) break;
-        }
-      }
+      for (int64_t first = 0; first < p.query.size[2]; first += kQueryBlock) add_gradients(Queries(head, first, false), memory);
     }
   });
 }

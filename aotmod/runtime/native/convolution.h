@@ -14,51 +14,75 @@ struct Patches {
   const Convolution& problem;
   const View &image, &weight, &out;
   int64_t batch;
+  std::vector<std::pair<int64_t, int64_t>> inside;  // for each column of the window: the range of x that finds it in the image
 
-  // For one place in the window, a stretch of patches has its elements in one line of the image.
+  // For one place in the window, the patches in some lanes of a vector have their elements at even steps in the image.
   struct Stretch {
-    int64_t to, from, count;  // in elements, for the first channel
+    int64_t to, from;  // of the vector's first lane, in elements, for the first channel
+    int begin, end;
   };
+  std::vector<Stretch> stretches;
 
-  std::vector<Stretch> stretches(const Matrix& to, int64_t first) const {
+  Patches(const Convolution& problem, const View& image, const View& weight, const View& out, int64_t batch)
+      : problem(problem), image(image), weight(weight), out(out), batch(batch) {
+    for (int64_t column = 0; column < weight.size[3]; column++) {
+      int64_t start = column * problem.dilation[1] - problem.padding[1], step = problem.step[1];
+      inside.emplace_back(std::max<int64_t>(0, -floor_div(start, step)), std::min(out.size[3], floor_div(image.size[3] - 1 - start, step) + 1));
+    }
+  }
+
+  // Each vector gets one at least, and those of a vector follow each other.
+  void find_stretches(const Matrix& to, int64_t first) {
     auto& [_, step, padding, dilation] = problem;
-    std::vector<Stretch> found;
-    for (int64_t patch = 0, n; patch < to.rows; patch += n) {
-      int64_t y = (first + patch) / out.size[3], x = (first + patch) % out.size[3];
-      n = std::min(to.rows - patch, out.size[3] - x);
+    stretches.clear();
+    for (int64_t patch = 0; patch < to.rows; patch += W) {
+      const int64_t count = std::min<int64_t>(to.rows - patch, W), top = (first + patch) / out.size[3], left = (first + patch) % out.size[3];
       for (int64_t column = 0; column < weight.size[3]; column++) {
-        int64_t start = x * step[1] + column * dilation[1] - padding[1], begin = std::max<int64_t>(0, -floor_div(start, step[1]));
-        int64_t end = std::min(n, floor_div(image.size[3] - 1 - start, step[1]) + 1);
+        auto [lowest, beyond] = inside[column];
         for (int64_t row = 0; row < weight.size[2]; row++) {
-          int64_t line = y * step[0] + row * dilation[0] - padding[0], place = row * weight.size[3] + column;
-          int64_t from = batch * image.stride[0] + line * image.stride[2] + (start + begin * step[1]) * image.stride[3];
-          for (int64_t i = 0; line >= 0 && line < image.size[2] && begin + i < end; i += W) {
-            found.push_back({place * to.column_step + patch + begin + i, from + i * step[1] * image.stride[3], std::min<int64_t>(end - begin - i, W)});
+          const int64_t place = (row * weight.size[3] + column) * to.column_step + patch, before = stretches.size();
+          for (int64_t y = top, x = left; x + count > 0; y++, x -= out.size[3]) {  // lane 0 would be at this x
+            int64_t line = y * step[0] + row * dilation[0] - padding[0], start = x * step[1] + column * dilation[1] - padding[1];
+            int64_t begin = std::max<int64_t>(lowest - x, 0), end = std::min(beyond - x, count);
+            if (line < 0 || line >= image.size[2] || begin >= end) continue;
+            stretches.push_back({place, batch * image.stride[0] + line * image.stride[2] + start * image.stride[3], int(begin), int(end)});
           }
+          if (stretches.size() == before) stretches.push_back({place, 0, 0, 0});
         }
       }
     }
-    return found;
   }
 
   // A few channels at a time, so that their part of the panel stays in the first cache.
-  void operator()(const Matrix& to, int64_t first) const {
+  void operator()(const Matrix& to, int64_t first) {
     const int64_t span = weight.size[2] * weight.size[3] * to.column_step, step = problem.step[1] * image.stride[3];
     const Matrix channels{image.data, Type(problem.dtype), image.size[1], W, image.stride[1], step};
-    const std::vector<Stretch> all = stretches(to, first);
+    find_stretches(to, first);
     for (int64_t top = 0; top < channels.rows; top += 8) {
       const int64_t count = std::min<int64_t>(channels.rows - top, 8);
-      float* panel = to.at(0) + top * span;
-      std::memset(panel, 0, 4 * count * span);
-      for (const Stretch stretch : all) {
+      int64_t last = -1;
+      for (const Stretch stretch : stretches) {
         Matrix from = channels.row_range(top, count);
         from.data += stretch.from * from.itemsize();
-        auto copy = [&](auto get) {
-          for (int64_t i = 0; i < count; i++) store(panel + i * span + stretch.to, get(i, stretch.count), stretch.count);
+        float* panel = to.at(0) + top * span + stretch.to;
+        const Ints lanes = first_lanes(stretch.end) & ~first_lanes(stretch.begin);
+        auto copy = [&, is_first = std::exchange(last, stretch.to) != stretch.to](auto get) {
+          for (int64_t i = 0; is_first && i < count; i++) store(panel + i * span, get(i));
+          for (int64_t i = 0; !is_first && i < count; i++) store(panel + i * span, lanes ? get(i) : load(panel + i * span));
         };
-        if (from.is_float() && step == 1) copy([&](int64_t i, int64_t n) { return load(from.at(i), n); });
-        else if (from.is_float() && step == 2) copy([&](int64_t i, int64_t n) { return load_every_other(from.at(i), n); });
-        else copy([&](int64_t i, int64_t n) { return from.get(i, 0, n); });
+        if (from.is_float() && step == 1) {
+          copy([&](int64_t i) { return load_lanes(from.at(i), lanes); });
+        } else if (from.is_float() && step == 2) {
+          auto spread = [&](int skipped) { return first_lanes(2 * stretch.end - 1 - skipped) & ~first_lanes(2 * stretch.begin - skipped); };
+          const Ints low = spread(0), high = spread(W);
+          copy([&](int64_t i) { return SHUFFLE(load_lanes(from.at(i), low), load_lanes(from.at(i) + W, high), EVEN_LANES); });
+        } else {
+          copy([&](int64_t i) {
+            float shifted[2 * W] = {};
+            store(shifted + stretch.begin, from.get(i, stretch.begin, stretch.end - stretch.begin));
+            return load(shifted);
+          });
+        }
       }
     }
   }
@@ -94,8 +118,8 @@ inline void convolution(const Convolution& problem, View out, View image, View w
   for_each(out.size[0], large && out.size[0] % at::get_num_threads() == 0, [&](int64_t batch) {
     Matrix c{out.data + batch * out.stride[0] * out.itemsize, type, pixels, channels, 1, out.stride[1]};
     Matrix start = bias ? Matrix{bias->data, type, pixels, channels, 0, bias->stride[0]} : c;
-    Patches patches{problem, image, weight, out, batch};
     share({c, {nullptr, type, pixels, depth, 0, 0}, filters.transposed(), start, 1, bias ? 1.f : 0.f}, large, [&](const Product& part, int64_t top) {
+      Patches patches(problem, image, weight, out, batch);
       by_panels(part, [&](const Matrix& to, int64_t first) { patches(to, top + first); });
     });
   });

@@ -108,11 +108,6 @@ inline void multiply(Product p) {
   share(p, !alone && (weights >= (1 << 16) || work > (1 << 18)), [&](const Product& part, int64_t) { kernel(part); });
 }
 
-// c = alpha * a @ b, or with `add`, c += alpha * a @ b.
-inline void multiply(const Matrix& c, const Matrix& a, const Matrix& b, float alpha, bool add) {
-  multiply({c, a, b, c, alpha, float(add)});
-}
-
 inline double matmul_work(const View& out, const View& a) {
   return double(out.size[0]) * out.size[1] * (out.rank == 3 ? out.size[2] : 1) * a.size[a.rank - 1];
 }

@@ -67,29 +67,37 @@ class Memory {
 template <typename Visit>
 INLINE void for_vectors(const Matrix from, Visit visit) {
   if (from.has_dense_rows() || from.row_step != 1 || from.rows == 1) {
+    const int64_t whole = from.is_float() && from.column_step == 1 ? from.columns / W * W : 0;
     for (int64_t i = 0; i < from.rows; i++) {
-      for (int64_t j = 0; j < from.columns; j += W) visit(i, j, from.get(i, j, from.columns - j), from.columns - j);
+      for (int64_t j = 0; j < whole; j += W) visit(i, j, load(from.at(i) + j), W);
+      for (int64_t j = whole; j < from.columns; j += W) visit(i, j, from.get(i, j, from.columns - j), from.columns - j);
     }
     return;
   }
   const Matrix lines = from.transposed();
   for (int64_t j = 0; j < from.columns; j += W) {
     for (int64_t i = 0; i < from.rows; i += W) {
-      Floats square[W];
       if (from.is_float() && i + W <= from.rows && j + W <= from.columns) {
-        UNROLLED for (int n = 0; n < W; n++) square[n] = load(lines.at(j + n) + i);
-      } else {
-        for (int n = 0; n < W; n++) square[n] = j + n < from.columns ? lines.get(j + n, i, from.rows - i) : Floats{};
+        Floats full[W];  // apart from `square`, so that it stays in registers
+        UNROLLED for (int n = 0; n < W; n++) full[n] = load(lines.at(j + n) + i);
+        transpose(full);
+        UNROLLED for (int r = 0; r < W; r++) visit(i + r, j, full[r], W);
+        continue;
       }
+      Floats square[W];
+      for (int n = 0; n < W; n++) square[n] = j + n < from.columns ? lines.get(j + n, i, from.rows - i) : Floats{};
       transpose(square);
       for (int r = 0; r < W && i + r < from.rows; r++) visit(i + r, j, square[r], from.columns - j);
     }
   }
 }
 
-[[gnu::noinline]] inline void assign(const Matrix to, const Matrix& from, float factor = 1) {
-  if (!to.has_dense_rows() && to.row_step == 1) return assign(to.transposed(), from.transposed(), factor);
-  for_vectors(from, [&](int64_t i, int64_t j, Floats v, int64_t n) { to.put(i, j, factor * v, n); });
+[[gnu::noinline]] inline void assign(const Matrix to, const Matrix& from) {
+  if (!to.has_dense_rows() && to.row_step == 1) return assign(to.transposed(), from.transposed());
+  if (to.is_float() && to.column_step == 1) {
+    return for_vectors(from, [=](int64_t i, int64_t j, Floats v, int64_t n) { store(to.at(i) + j, v, n); });
+  }
+  for_vectors(from, [&](int64_t i, int64_t j, Floats v, int64_t n) { to.put(i, j, v, n); });
 }
 
 // The matrix itself if its rows are dense floats, or else a copy of which they are.

@@ -90,42 +90,56 @@ inline void by_dots(Product p) {
 
 // By rows: for a few rows, or a small product, as sums of scaled rows of b.
 
-// R rows, V vectors wide. Only the last vector may be partial.
+// R rows at a time from `i` up to `end`, V vectors wide. Only the last vector may be partial.
 template <int R, int V>
-inline void row_tile(const Product& p, const Matrix a, const Matrix b, int64_t first, int64_t last) {
-  const Matrix c = p.c;
-  const bool only_stores = c.is_float() && c.column_step == 1 && p.alpha == 1 && p.beta == 0 && last == W;
-  for (int64_t i = 0; i < a.rows; i += R) {
+inline void row_tiles(const Product& p, const Matrix a, const Matrix b, int64_t first, int64_t i, int64_t end) {
+  const Matrix c = p.c, start = p.start;
+  const float alpha = p.alpha, beta = p.beta;
+  const int64_t last = V == 1 ? b.columns : W;
+  const bool is_plain = c.is_float() && c.column_step == 1 && last == W && (beta == 0 || (start.is_float() && start.column_step == 1));
+  for (; i < end; i += R) {
     const float* left[R];
-    UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
+    UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, end - 1));
     Floats sums[R][V] = {};
     for (int64_t k = 0; k < a.columns; k++) {
-      UNROLLED for (int v = 0; v < V; v++) {
-        Floats w = load(b.at(k) + v * W, v == V - 1 ? last : W);
-        UNROLLED for (int r = 0; r < R; r++) sums[r][v] += left[r][k * a.column_step] * w;
+      Floats w[V];
+      UNROLLED for (int v = 0; v < V; v++) w[v] = in_register(load(b.at(k) + v * W, last));
+      UNROLLED for (int r = 0; r < R; r++) {
+        UNROLLED for (int v = 0; v < V; v++) sums[r][v] += left[r][k * a.column_step] * w[v];
       }
     }
-    if (only_stores && i + R <= a.rows) {  // with a depth of a few tokens, finishing would take longer than the sums
-      UNROLLED for (int n = 0; n < R * V; n++) store(c.at(i + n / V) + first + n % V * W, sums[n / V][n % V]);
+    if (is_plain && i + R <= end) {  // with a depth of a few tokens, `finish` would take longer than the sums
+      UNROLLED for (int n = 0; n < R * V; n++) {
+        const int64_t row = i + n / V, column = first + n % V * W;
+        Floats sum = alpha * sums[n / V][n % V];
+        store(c.at(row) + column, beta == 0 ? sum : sum + beta * load(start.at(row) + column));
+      }
       continue;
     }
     Floats kept[R][V];  // indexing `sums` in a loop would take it out of the registers
     UNROLLED for (int n = 0; n < R * V; n++) kept[n / V][n % V] = sums[n / V][n % V];
-    for (int r = 0; r < R && i + r < a.rows; r++) {
-      for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, kept[r][v], v == V - 1 ? last : W);
+    for (int r = 0; r < R && i + r < end; r++) {
+      for (int v = 0; v < V; v++) p.finish(i + r, first + v * W, kept[r][v], last);
     }
   }
 }
 
 inline void by_rows(const Product p) {
   Memory memory_a, memory_b;
-  Matrix a = p.a.is_float() ? p.a : float_rows(p.a, memory_a);
+  const Matrix a = p.a.is_float() ? p.a : float_rows(p.a, memory_a);
+  const int64_t by_sixes = a.rows / 6 * 6 - (a.rows > 6 && (a.rows - 1) % 6 < 2 ? 6 : 0);  // the rest go by fours
   for (int64_t j = 0, n; j < p.c.columns; j += n) {
     int64_t left = p.c.columns - j;
     n = left >= 4 * W && (W == 16 || a.rows == 1) ? 4 * W : left >= 2 * W ? 2 * W : std::min<int64_t>(left, W);
     Matrix b = float_rows(p.b.column_range(j, n), memory_b);
-    if (n == 4 * W) (a.rows == 1 ? row_tile<1, 4> : row_tile<4, W == 16 ? 4 : 2>)(p, a, b, j, W);
-    else n == 2 * W ? row_tile<4, 2>(p, a, b, j, W) : row_tile<4, 1>(p, a, b, j, n);
+    if (n == 4 * W) {
+      (a.rows == 1 ? row_tiles<1, 4> : row_tiles<4, W == 16 ? 4 : 2>)(p, a, b, j, 0, a.rows);
+    } else if (n == 2 * W) {
+      if (by_sixes) row_tiles<6, 2>(p, a, b, j, 0, by_sixes);
+      row_tiles<4, 2>(p, a, b, j, by_sixes, a.rows);
+    } else {
+      row_tiles<4, 1>(p, a, b, j, 0, a.rows);
+    }
   }
 }
 
@@ -152,7 +166,7 @@ void panel_tiles(float (&out)[kGroup][3 * W], const float* panel, const Matrix& 
     for (int64_t k = 0; k < lines.columns; k++, ahead += pace) {
       __builtin_prefetch(ahead, 0, 2);
       Floats x[V];
-      UNROLLED for (int v = 0; v < V; v++) x[v] = load(panel + (k * V + v) * W);
+      UNROLLED for (int v = 0; v < V; v++) x[v] = in_register(load(panel + (k * V + v) * W));
       UNROLLED for (int n = 0; n < N; n++) {
         UNROLLED for (int v = 0; v < V; v++) sums[n][v] += x[v] * right[n][k];
       }
@@ -170,10 +184,18 @@ inline int64_t whole_vectors(int64_t n) { return (n + W - 1) / W * W; }
 
 [[gnu::noinline]] inline void finish_all(const Product p, const Matrix& sums) {
   if (p.c.column_step != 1 && p.c.row_step == 1) return finish_all(p.transposed(), sums.transposed());
+  const Matrix &c = p.c, &start = p.start;
+  if (c.is_float() && c.column_step == 1 && sums.columns % W == 0) {  // the usual cases, with no choice left in the loop
+    if (p.beta == 0) return for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t) { store(c.at(i) + j, p.alpha * v); });
+    if (start.is_float() && start.column_step == 1) {
+      return for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t) { store(c.at(i) + j, p.alpha * v + p.beta * load(start.at(i) + j)); });
+    }
+  }
   for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t n) { p.finish(i, j, v, n); });
 }
 
-// pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a.
+// pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a, and may fill the
+// last vector of each column with zeros.
 inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, int64_t)> pack) {
   const int64_t depth = p.b.rows, block = std::max<int64_t>(kPanelBytes / 4 / std::max<int64_t>(depth, 1) / (3 * W), 1) * 3 * W;
   // A few rows that would fill little of a last vector go by dots, while their columns are in the cache.
@@ -181,7 +203,7 @@ inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, in
   Memory panel_memory, line_memory, spare_memory;
   Product last = p.row_range(end, spare);
   if (spare) {
-    last.a = panel_memory.matrix(depth, spare).transposed();
+    last.a = panel_memory.matrix(depth, W).column_range(0, spare).transposed();
     pack(last.a, end);
     Matrix packed = std::exchange(last.a, spare_memory.matrix(spare, depth));
     assign(last.a, packed);

@@ -1,6 +1,7 @@
 // Vectors of floats, as wide as the instructions that torch has chosen, and their ways to and from memory.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
 #include <immintrin.h>
@@ -49,8 +50,25 @@ INLINE Floats load(const float* from, int64_t n = W) {
   return v;
 }
 
-INLINE Floats load_every_other(const float* from, int64_t n) {
-  return SHUFFLE(load(from, 2 * n - 1), 2 * n > W ? load(from + W, 2 * n - 1 - W) : Floats{}, EVEN_LANES);
+// Zeros in the other lanes, whose memory need not exist.
+INLINE Floats load_lanes(const float* from, Ints lanes) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)lanes), from);
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_maskload_ps(from, (__m256i)lanes);
+#else
+  Floats v = {};
+  UNROLLED for (int lane = 0; lane < W; lane++) v[lane] = lanes[lane] ? from[lane] : 0;
+  return v;
+#endif
+}
+
+// For a vector with several uses. Short of registers, GCC would load it for each, and the loads would set the pace.
+INLINE Floats in_register(Floats v) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  asm("" : "+v"(v));
+#endif
+  return v;
 }
 
 INLINE void store(float* to, Floats v, int64_t n = W) {
@@ -116,16 +134,30 @@ INLINE float total(Floats v) {
   return v[0];
 }
 
-// Each round rotates the bits of an element's place by one.
-INLINE void transpose(Floats (&square)[W]) {
-  UNROLLED for (int count = W; count > 1; count /= 2) {
+// The even or the odd units of a and then of b, within each run of Span lanes.
+template <int Unit, int Span, bool Odd, size_t... Lane>
+INLINE Floats pick(Floats a, Floats b, std::index_sequence<Lane...>) {
+  return SHUFFLE(a, b, int(Lane / Span * Span + Lane % Span / (Span / 2) * W + (Lane % (Span / 2) / Unit * 2 + Odd) * Unit + Lane % Unit)...);
+}
+
+// Transposes squares of Span / Unit units. Each round rotates the bits of a unit's place by one.
+template <int Unit, int Span>
+INLINE void transpose_units(Floats (&square)[W]) {
+  UNROLLED for (int count = Span / Unit; count > 1; count /= 2) {
     Floats next[W];
-    UNROLLED for (int i = 0; i < W / 2; i++) {
-      next[i] = SHUFFLE(square[2 * i], square[2 * i + 1], EVEN_LANES);
-      next[i + W / 2] = SHUFFLE(square[2 * i], square[2 * i + 1], ODD_LANES);
+    UNROLLED for (int pair = 0; pair < W / 2; pair++) {
+      int inner = pair % (Span / 2), to = pair / (Span / 2) * Span + inner, from = to + inner / Unit * Unit;
+      next[to] = pick<Unit, Span, false>(square[from], square[from + Unit], std::make_index_sequence<W>());
+      next[to + Span / 2] = pick<Unit, Span, true>(square[from], square[from + Unit], std::make_index_sequence<W>());
     }
     UNROLLED for (int i = 0; i < W; i++) square[i] = next[i];
   }
+}
+
+// Moves within 128 bits, and moves of whole such blocks, take one instruction each.
+INLINE void transpose(Floats (&square)[W]) {
+  transpose_units<1, 4>(square);
+  if constexpr (W > 4) transpose_units<std::min(4, W / 2), W>(square);
 }
 
 }  // namespace aotmod
