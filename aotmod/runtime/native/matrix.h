@@ -17,6 +17,8 @@ struct Matrix {
   Matrix row_range(int64_t first, int64_t count) const { return {address(first, 0), type, count, columns, row_step, column_step}; }
   Matrix column_range(int64_t first, int64_t count) const { return transposed().row_range(first, count).transposed(); }
   bool has_dense_rows() const { return columns == 1 || column_step == 1; }
+  template <typename Use>
+  INLINE auto with_type(Use use) const { return is_float() ? use(0.f) : type == Type::Half ? use(c10::Half()) : use(c10::BFloat16()); }
 
   // Up to W elements of a row.
   INLINE Floats get(int64_t i, int64_t j, int64_t n) const {
@@ -34,15 +36,13 @@ struct Matrix {
       for (int lane = 0; lane < W && lane < n; lane++) move(copy + lane * itemsize(), address(i, j + lane));
       from = copy;
     }
-    if (type == Type::BFloat16) return load(reinterpret_cast<const c10::BFloat16*>(from), n);
-    return is_float() ? load(reinterpret_cast<const float*>(from), n) : load(reinterpret_cast<const c10::Half*>(from), n);
+    return with_type([&](auto zero) { return load(reinterpret_cast<const decltype(zero)*>(from), n); });
   }
 
   [[gnu::noinline]] void convert(int64_t i, int64_t j, Floats v, int64_t n) const {
     alignas(Floats) char copy[sizeof(Floats)];
     char* to = column_step == 1 ? address(i, j) : copy;
-    if (type == Type::BFloat16) store(reinterpret_cast<c10::BFloat16*>(to), v, n);
-    else is_float() ? store(reinterpret_cast<float*>(to), v, n) : store(reinterpret_cast<c10::Half*>(to), v, n);
+    with_type([&](auto zero) { store(reinterpret_cast<decltype(zero)*>(to), v, n); });
     for (int lane = 0; to == copy && lane < W && lane < n; lane++) move(address(i, j + lane), copy + lane * itemsize());
   }
 
@@ -67,9 +67,11 @@ class Memory {
 template <typename Visit>
 INLINE void for_vectors(const Matrix from, Visit visit) {
   if (from.has_dense_rows() || from.row_step != 1 || from.rows == 1) {
-    const int64_t whole = from.is_float() && from.column_step == 1 ? from.columns / W * W : 0;
+    const int64_t whole = from.column_step == 1 ? from.columns / W * W : 0;
     for (int64_t i = 0; i < from.rows; i++) {
-      for (int64_t j = 0; j < whole; j += W) visit(i, j, load(from.at(i) + j), W);
+      from.with_type([&](auto zero) __attribute__((always_inline)) {
+        for (int64_t j = 0; j < whole; j += W) visit(i, j, load(from.at<decltype(zero)>(i) + j), W);
+      });
       for (int64_t j = whole; j < from.columns; j += W) visit(i, j, from.get(i, j, from.columns - j), from.columns - j);
     }
     return;

@@ -22,70 +22,72 @@ struct Product {
 
 constexpr int kDotRows = 8;
 
-// Adds R rows by C columns to sums[r][offset + n]. Edges repeat their last line.
+// Adds R rows by C columns, which are `gap` apart, to every (W / R / C)th of the sums. Edges repeat their last line.
 template <typename T, int R, int C>
-INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
+INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b, int64_t i, int64_t j, int64_t gap) {
   const float* left[R];
   const T* right[C];
   UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
-  UNROLLED for (int n = 0; n < C; n++) right[n] = b.at<T>(0, std::min(j + n, b.columns - 1));
-  const T* ahead = b.at<T>(0, j + C) + 2048 / sizeof(T);
+  UNROLLED for (int n = 0; n < C; n++) right[n] = b.at<T>(0, std::min(j + n * gap, b.columns - 1));
+  auto sum = [&](int r, int n) -> Floats& { return sums[(r * C + n) * (W / R / C) + offset]; };
   auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Floats x[R];
-    UNROLLED for (int r = 0; r < R; r++) x[r] = load(left[r] + k, count);
-    UNROLLED for (int n = 0; n < C; n++) {
-      if (n * W * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + k * C + n * W, 0, 2);
-      Floats w = load(right[n] + k, count);
-      UNROLLED for (int r = 0; r < R; r++) sums[r * (W / R) + offset + n] += x[r] * w;
+    Floats w[C];
+    UNROLLED for (int n = 0; n < C; n++) w[n] = load(right[n] + k, count);
+    UNROLLED for (int r = 0; r < R; r++) {
+      Floats x = in_register(load(left[r] + k, count));
+      UNROLLED for (int n = 0; n < C; n++) sum(r, n) += x * w[n];
     }
   };
   int64_t k = 0;
-  // A bfloat16 is the upper half of a float, so a pair of them needs no move between lanes.
-  for (; std::is_same_v<T, c10::BFloat16> && R == 1 && k + 2 * W <= a.columns; k += 2 * W) {
-    Floats low = load(left[0] + k), high = load(left[0] + k + W);
-    Floats even = SHUFFLE(low, high, EVEN_LANES), odd = SHUFFLE(low, high, ODD_LANES);
-    UNROLLED for (int n = 0; n < C; n++) {
-      if (n * W % 16 == 0) __builtin_prefetch(ahead + k * C + 2 * n * W, 0, 2);
-      Bits pairs = (Bits)load(reinterpret_cast<const float*>(right[n] + k));
-      sums[offset + n] += even * (Floats)(pairs << 16) + odd * (Floats)(pairs & 0xFFFF0000);
-    }
+  for (; k + 2 * W <= a.columns; k += 2 * W) {
+    UNROLLED for (int n = 0; n < C; n++) __builtin_prefetch(right[n] + k + 256 / sizeof(T));
+    step(k, W), step(k + W, W);
   }
-  for (; k + W <= a.columns; k += W) step(k, W);
+  if (k + W <= a.columns) step(k, W), k += W;
   if (k < a.columns) step(k, a.columns - k);
 }
 
-// R rows by W / R columns. Reading more than four columns at once would cost a tenth of the speed of memory.
-template <typename T, int R>
-INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j) {
-  constexpr int C = std::min(W / R, 4);
+// For each of R rows and C streams: the sums of the W / R / C columns that come next in that stream.
+template <typename T, int R, int C>
+INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j, int64_t gap) {
   Floats sums[W] = {};
-  UNROLLED for (int offset = 0; offset < W / R; offset += C) dots<T, R, C>(sums, offset, a, b, i, j + offset);
+  UNROLLED for (int offset = 0; offset < W / R / C; offset++) dots<T, R, C>(sums, offset, a, b, i, j + offset, gap);
   UNROLLED for (int count = W / 2; count > 0; count /= 2) {
     UNROLLED for (int n = 0; n < count; n++) sums[n] = fold(sums[2 * n], sums[2 * n + 1]);
   }
   return sums[0];
 }
 
+// The columns are read in C streams that lie far apart. The CPU's prefetcher follows each, which makes memory up to
+// half as fast again as for neighbouring columns.
 template <typename T, int R>
 void by_dots_of(const Product p) {
-  constexpr int C = W / R;
-  for (int64_t first = 0; first < p.c.columns; first += W) {
-    float sums[kDotRows][W] = {};
-    for (int j = 0; j < W && first + j < p.c.columns; j += C) {
+  constexpr int C = std::min(W / R, 4), G = W / R / C;
+  // `length` columns of each stream. Their sums lie side by side, and each vector of those is `spacing` columns on.
+  auto round = [&](int64_t first, int64_t length, int64_t gap, int64_t spacing) {
+    float sums[kDotRows][C * W];
+    for (int64_t j = 0; j < length; j += G) {
       for (int i = 0; i < p.c.rows; i += R) {
-        Floats tile = dot_tile<T, R>(p.a, p.b, i, first + j);
-        UNROLLED for (int r = 0; r < R; r++) std::memcpy(sums[i + r] + j, reinterpret_cast<char*>(&tile) + 4 * C * r, 4 * C);
+        Floats tile = dot_tile<T, R, C>(p.a, p.b, i, first + j, gap);
+        UNROLLED for (int n = 0; n < R * C; n++) std::memcpy(sums[i + n / C] + n % C * length + j, reinterpret_cast<char*>(&tile) + 4 * G * n, 4 * G);
       }
     }
-    for (int i = 0; i < p.c.rows; i++) p.finish(i, first, load(sums[i]), p.c.columns - first);
-  }
+    for (int i = 0; i < p.c.rows; i++) {
+      for (int64_t n = 0, j = first; n < C && j < p.c.columns; n++, j += spacing) p.finish(i, j, load(sums[i] + n * W, p.c.columns - j), p.c.columns - j);
+    }
+  };
+  const int64_t gap = p.c.columns / (C * W) * W, rest = (p.c.columns - C * gap + C * G - 1) / (C * G) * G;
+  for (int64_t first = 0; first < gap; first += W) round(first, W, gap, gap);
+  if (rest) round(C * gap, rest, rest, W);
 }
 
 inline void by_dots(Product p) {
   Memory memory;
   p.a = float_rows(p.a, memory);
-  auto run = [&](auto zero) { (p.c.rows == 1 ? by_dots_of<decltype(zero), 1> : by_dots_of<decltype(zero), 4>)(p); };
-  p.b.is_float() ? run(0.f) : p.b.type == Type::Half ? run(c10::Half()) : run(c10::BFloat16());
+  p.b.with_type([&](auto zero) {
+    using T = decltype(zero);
+    (p.c.rows == 1 ? by_dots_of<T, 1> : (p.c.rows - 1) % 4 < 2 ? by_dots_of<T, 2> : by_dots_of<T, 4>)(p);
+  });
 }
 
 // By rows: for a few rows, or a small product, as sums of scaled rows of b.
