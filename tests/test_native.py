@@ -164,3 +164,12 @@ def test_tanh_is_accurate_over_its_whole_range():
     got, wanted = compiled(x), x.double().tanh()
     torch.testing.assert_close(got.double(), wanted, rtol=3e-7, atol=1e-44, equal_nan=True)
     assert got.nan_to_num().abs().max() == 1 and torch.equal(got[:5].signbit(), x[:5].signbit()) and is_fused(compiled)
+
+
+def test_erf_is_as_accurate_as_atens_over_its_whole_range():
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 3e38, -9.5, 1e-42])
+    x = torch.cat([special, torch.logspace(-30, 2, 50_000), torch.linspace(-6, 6, 200_001)])
+    compiled = compile(lambda x: x.erf(), backend="inductor")
+    got = compiled(x)
+    torch.testing.assert_close(got.double(), x.double().erf(), rtol=0, atol=7e-7, equal_nan=True)
+    assert got[:4].tolist() == [0, 0, 1, -1] and got[1].signbit() and is_fused(compiled)

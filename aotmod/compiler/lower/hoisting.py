@@ -9,9 +9,25 @@ from torch.fx import GraphModule
 
 from ..torch_api import codegen
 
+aten = torch.ops.aten
+
 
 def _rank(node: Any) -> int | None:
     return value.dim() if isinstance(value := node.meta.get("val"), torch.Tensor) else None
+
+
+def _is_per_channel(node: Any) -> bool:
+    """As the inverse of a batch norm's deviation."""
+    is_inverse = node.target is aten.reciprocal.default and node.args[0].target is aten.sqrt.default
+    return _rank(node) == 1 and is_inverse
+
+
+def _store(module: GraphModule, node: Any, users: list[Any]) -> None:
+    with module.graph.inserting_after(node):
+        stored = module.graph.call_function(codegen.in_memory(), (node,))
+    stored.meta["val"] = node.meta["val"]
+    for user in users:
+        user.replace_input_with(node, stored)
 
 
 def hoist(module: GraphModule) -> None:
@@ -23,9 +39,7 @@ def hoist(module: GraphModule) -> None:
         if _rank(node) == 0 and is_costly and node.meta["val"].is_floating_point():
             costly.add(node)
             if users := list(filter(_rank, node.users)):
-                with module.graph.inserting_after(node):
-                    stored = module.graph.call_function(codegen.in_memory(), (node,))
-                stored.meta["val"] = node.meta["val"]
-                for user in users:
-                    user.replace_input_with(node, stored)
+                _store(module, node, users)
+        elif _is_per_channel(node):
+            _store(module, node, list(node.users))
     module.recompile()

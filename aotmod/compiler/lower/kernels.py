@@ -1,4 +1,4 @@
-"""Adapts the C++ of Inductor's kernels to the driver: their threads, their tanh, and what becomes of their errors."""
+"""Adapts the C++ of Inductor's kernels to the driver: their threads, some slow functions, and their errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ def adapt(code: str) -> str:
     )
     # Its own note of a zero divisor is global, which does not do for kernels that run side by side. Now they throw.
     code = re.sub(r".*(<torch/csrc/inductor/cpp_prefix.h>|inductor_cpu_integer_div_error).*\n", "", code)
-    code = re.sub(r"\b(tmp\d+)\.tanh\(\)", r"aotmod::tanh(\1)", code)
+    code = re.sub(r"\b(tmp\d+)\.(tanh|erf)\(\)", r"aotmod::\2(\1)", code)
+    # With AVX2, Inductor's helper misses ATen's vector code for a whole tile.
+    code = re.sub(
+        r"transpose_mxn<float(,static_cast<int64_t>\(8\)){2},false>", "at::vec::transpose_mxn<float, 8, 8>", code
+    )
     code = re.sub(r"std::make_unique<(.*?)>", r"failure.allocate<\1>", code)
     lines = re.sub(r"(#pragma omp for.*) simd simdlen\(\d+\)", r"\1", code).split("\n")
     # After a failure, the loops that follow must not use what is missing.

@@ -124,7 +124,7 @@ class Boundary : public Call {
 
   View scratch(Sizes size, Sizes stride, int64_t itemsize) override {
     View v = view(nullptr, itemsize, -1, size, stride);
-    scratch_.push_back(c10::GetCPUAllocator()->allocate(bytes(v)));
+    scratch_.push_back(allocate(c10::GetCPUAllocator(), bytes(v)));
     v.data = static_cast<char*>(scratch_.back().get());
     return v;
   }

@@ -10,79 +10,59 @@ inline View with_height(View v) {
   return v;
 }
 
-struct Patches {
-  const Convolution& problem;
-  const View &image, &weight, &out;
-  int64_t batch;
-  std::vector<std::pair<int64_t, int64_t>> inside;  // for each column of the window: the range of x that finds it in the image
+// A copy of one image, padded, and with each line dealt out to as many planes as the window's step. For any one place
+// in the window, the patches of a line then have their elements side by side.
+class Patches {
+  const int64_t step_, width_;  // between two lines of patches, and of one
+  std::vector<int64_t> places_;  // of each element of the first patch
+  Memory memory_;
+  Matrix lines_;
 
-  // For one place in the window, the patches in some lanes of a vector have their elements at even steps in the image.
-  struct Stretch {
-    int64_t to, from;  // of the vector's first lane, in elements, for the first channel
-    int begin, end;
-  };
-  std::vector<Stretch> stretches;
-
-  Patches(const Convolution& problem, const View& image, const View& weight, const View& out, int64_t batch)
-      : problem(problem), image(image), weight(weight), out(out), batch(batch) {
-    for (int64_t column = 0; column < weight.size[3]; column++) {
-      int64_t start = column * problem.dilation[1] - problem.padding[1], step = problem.step[1];
-      inside.emplace_back(std::max<int64_t>(0, -floor_div(start, step)), std::min(out.size[3], floor_div(image.size[3] - 1 - start, step) + 1));
-    }
-  }
-
-  // Each vector gets one at least, and those of a vector follow each other.
-  void find_stretches(const Matrix& to, int64_t first) {
-    auto& [_, step, padding, dilation] = problem;
-    stretches.clear();
-    for (int64_t patch = 0; patch < to.rows; patch += W) {
-      const int64_t count = std::min<int64_t>(to.rows - patch, W), top = (first + patch) / out.size[3], left = (first + patch) % out.size[3];
-      for (int64_t column = 0; column < weight.size[3]; column++) {
-        auto [lowest, beyond] = inside[column];
-        for (int64_t row = 0; row < weight.size[2]; row++) {
-          const int64_t place = (row * weight.size[3] + column) * to.column_step + patch, before = stretches.size();
-          for (int64_t y = top, x = left; x + count > 0; y++, x -= out.size[3]) {  // lane 0 would be at this x
-            int64_t line = y * step[0] + row * dilation[0] - padding[0], start = x * step[1] + column * dilation[1] - padding[1];
-            int64_t begin = std::max<int64_t>(lowest - x, 0), end = std::min(beyond - x, count);
-            if (line < 0 || line >= image.size[2] || begin >= end) continue;
-            stretches.push_back({place, batch * image.stride[0] + line * image.stride[2] + start * image.stride[3], int(begin), int(end)});
-          }
-          if (stretches.size() == before) stretches.push_back({place, 0, 0, 0});
-        }
+ public:
+  Patches(const Convolution& problem, const View& image, const View& weight, const View& out, int64_t batch, bool worth_threads)
+      : step_(problem.step[0]), width_(out.size[3]) {
+    const int64_t *step = problem.step, *padding = problem.padding, *dilation = problem.dilation;
+    const int64_t reach = (weight.size[3] - 1) * dilation[1], planes = std::min(step[1], reach + 1);
+    const int64_t height = (out.size[2] - 1) * step[0] + (weight.size[2] - 1) * dilation[0] + 1, width = width_ + reach / step[1];
+    const int64_t count = image.size[1] * planes * height;
+    lines_ = memory_.matrix(W + count + W, width).row_range(W, count);  // with room for a whole vector around any element
+    std::memset(lines_.at(count), 0, 4 * W);
+    for_each(image.size[1] * planes, worth_threads, [&](int64_t plane) {
+      const int64_t shift = plane % planes - padding[1], begin = std::max<int64_t>(0, -floor_div(shift, step[1]));
+      const int64_t columns = std::min(width, floor_div(image.size[3] - 1 - shift, step[1]) + 1) - begin;
+      const int64_t rows = std::min(image.size[2], height - padding[0]);
+      const int64_t first = batch * image.stride[0] + plane / planes * image.stride[1] + (shift + begin * step[1]) * image.stride[3];
+      std::memset(lines_.at(plane * height), 0, 4 * height * width);
+      if (rows <= 0 || columns <= 0) return;
+      const Matrix from{image.data + first * image.itemsize, Type(problem.dtype), rows, columns, image.stride[2], step[1] * image.stride[3]};
+      assign(lines_.row_range(plane * height + padding[0], rows).column_range(begin, columns), from);
+    });
+    for (int64_t channel = 0; channel < image.size[1]; channel++) {
+      for (int64_t y = 0; y < weight.size[2] * dilation[0]; y += dilation[0]) {
+        for (int64_t x = 0; x <= reach; x += dilation[1]) places_.push_back(((channel * planes + x % step[1]) * height + y) * width + x / step[1]);
       }
     }
   }
 
-  // A few channels at a time, so that their part of the panel stays in the first cache.
-  void operator()(const Matrix& to, int64_t first) {
-    const int64_t span = weight.size[2] * weight.size[3] * to.column_step, step = problem.step[1] * image.stride[3];
-    const Matrix channels{image.data, Type(problem.dtype), image.size[1], W, image.stride[1], step};
-    find_stretches(to, first);
-    for (int64_t top = 0; top < channels.rows; top += 8) {
-      const int64_t count = std::min<int64_t>(channels.rows - top, 8);
-      int64_t last = -1;
-      for (const Stretch stretch : stretches) {
-        Matrix from = channels.row_range(top, count);
-        from.data += stretch.from * from.itemsize();
-        float* panel = to.at(0) + top * span + stretch.to;
-        const Ints lanes = first_lanes(stretch.end) & ~first_lanes(stretch.begin);
-        auto copy = [&, is_first = std::exchange(last, stretch.to) != stretch.to](auto get) {
-          for (int64_t i = 0; is_first && i < count; i++) store(panel + i * span, get(i));
-          for (int64_t i = 0; !is_first && i < count; i++) store(panel + i * span, lanes ? get(i) : load(panel + i * span));
-        };
-        if (from.is_float() && step == 1) {
-          copy([&](int64_t i) { return load_lanes(from.at(i), lanes); });
-        } else if (from.is_float() && step == 2) {
-          auto spread = [&](int skipped) { return first_lanes(2 * stretch.end - 1 - skipped) & ~first_lanes(2 * stretch.begin - skipped); };
-          const Ints low = spread(0), high = spread(W);
-          copy([&](int64_t i) { return SHUFFLE(load_lanes(from.at(i), low), load_lanes(from.at(i) + W, high), EVEN_LANES); });
-        } else {
-          copy([&](int64_t i) {
-            float shifted[2 * W] = {};
-            store(shifted + stretch.begin, from.get(i, stretch.begin, stretch.end - stretch.begin));
-            return load(shifted);
-          });
-        }
+  // It fills whole vectors. Where one goes on to a further line of patches, the rest of its lanes are filled again.
+  void pack(const Matrix& to, int64_t first) const {
+    const int64_t depth = places_.size(), span = to.column_step;
+    auto source = [&](int64_t patch) { return lines_.at((first + patch) / width_ * step_) + (first + patch) % width_; };
+    const int64_t second = std::min<int64_t>(W, span - W), third = span - W;  // a narrow panel repeats its last vector
+    const float* from[] = {source(0), source(second), source(third)};
+    for (int64_t top = 0; top < depth; top += 128) {  // so that this part of the panel stays in the first cache
+      const int64_t *places = places_.data() + top, count = std::min<int64_t>(depth - top, 128);
+      float* const panel = to.at(0, top);
+      for (int64_t k = 0; k < count; k++) {
+        Floats a = load(from[0] + places[k]), b = load(from[1] + places[k]), c = load(from[2] + places[k]);
+        store(panel + k * span, a), store(panel + k * span + second, b), store(panel + k * span + third, c);
+      }
+      for (int64_t patch = width_ - first % width_; patch < to.rows; patch += width_) {
+        const int64_t lane = patch % W;
+        const float* line = source(patch) - lane;
+        float* at = panel + patch - lane;
+        const Ints done = first_lanes(lane);
+        for (int64_t k = 0; lane && k < count; k++) store(at + k * span, done ? load(at + k * span) : load(line + places[k]));
       }
     }
   }
@@ -115,12 +95,19 @@ inline void convolution(const Convolution& problem, View out, View image, View w
       assign(filters.column_range(k, weight.size[3]), from);
     }
   }
+  auto is_plain = [&](int dim) { return weight.size[2 + dim] == 1 && problem.step[dim] == 1 && problem.padding[dim] == 0; };
+  const bool is_pointwise = is_plain(0) && is_plain(1) && image.stride[3] == 1 && image.stride[2] == image.size[3];
   for_each(out.size[0], large && out.size[0] % at::get_num_threads() == 0, [&](int64_t batch) {
     Matrix c{out.data + batch * out.stride[0] * out.itemsize, type, pixels, channels, 1, out.stride[1]};
     Matrix start = bias ? Matrix{bias->data, type, pixels, channels, 0, bias->stride[0]} : c;
-    share({c, {nullptr, type, pixels, depth, 0, 0}, filters.transposed(), start, 1, bias ? 1.f : 0.f}, large, [&](const Product& part, int64_t top) {
-      Patches patches(problem, image, weight, out, batch);
-      by_panels(part, [&](const Matrix& to, int64_t first) { patches(to, top + first); });
+    Product p{c, {nullptr, type, pixels, depth, 0, 0}, filters.transposed(), start, 1, bias ? 1.f : 0.f};
+    if (is_pointwise) {
+      p.a = {image.data + batch * image.stride[0] * image.itemsize, type, pixels, depth, 1, image.stride[1]};
+      return multiply(p);
+    }
+    const Patches patches(problem, image, weight, out, batch, large);
+    share(p, large, [&](const Product& part, int64_t top) {
+      by_panels(part, [&](const Matrix& to, int64_t first) { patches.pack(to, top + first); });
     });
   });
 }

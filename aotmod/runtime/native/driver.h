@@ -31,19 +31,37 @@ inline int team(Call& call, double elements, int built_for) {
 template <typename Vector>
 inline Vector tanh(const Vector& x) { return x.tanh(); }
 
+template <typename Vector>
+inline Vector erf(const Vector& x) { return x.erf(); }
+
 #if INDUCTOR_USE_VECTOR_TYPES()
-// As e / (e + 2), where e = exp(2|x|) - 1. Its relative error is under 3e-7, and it is several times as fast as ATen's.
-inline at::vec::Vectorized<float> tanh(const at::vec::Vectorized<float>& x) {
+// ATen's call a library for the exponential, which costs more than all their arithmetic.
+using Floats = at::vec::Vectorized<float>;
+
+// exp(y) + offset, for |y| < 80.
+inline Floats exp_plus(const Floats& y, float offset) {
   using namespace at::vec;
-  using Floats = Vectorized<float>;
   using Ints = Vectorized<int32_t>;
-  const Floats size = x.abs(), y = minimum(size + size, Floats(20)), n = (y * Floats(1.44269504f)).round();
+  const Floats n = (y * Floats(1.44269504f)).round();
   const Floats rest = fmadd(n, Floats(2.12194440e-4f), fmadd(n, Floats(-0.693359375f), y));  // y - n log 2, in two parts
   Floats series(1.f / 5040);
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2}) series = fmadd(series, rest, Floats(term));
   const Floats power = cast<float>((convert_to_int_of_same_size(n) + Ints(127)) << Ints(23));
-  const Floats e = fmadd(power, fmadd(series * rest, rest, rest), power - Floats(1));
+  return fmadd(power, fmadd(series * rest, rest, rest), power + Floats(offset));
+}
+
+// As e / (e + 2), where e = exp(2|x|) - 1. Its relative error is under 3e-7.
+inline Floats tanh(const Floats& x) {
+  const Floats size = x.abs(), e = exp_plus(at::vec::minimum(size + size, Floats(20)), -1);
   return (e / (e + Floats(2))) | (x & Floats(-0.f));
+}
+
+// By formula 7.1.26 of Abramowitz and Stegun, as in ATen.
+inline Floats erf(const Floats& x) {
+  const Floats size = at::vec::clamp_max(x.abs(), Floats(5)), t = Floats(1) / at::vec::fmadd(size, Floats(0.3275911f), Floats(1));
+  Floats series(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = at::vec::fmadd(series, t, Floats(term));
+  return at::vec::fmadd(exp_plus((size * size).neg(), 0).neg() * t, series, Floats(1)) ^ (x & Floats(-0.f));
 }
 #endif
 

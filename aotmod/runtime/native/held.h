@@ -30,6 +30,7 @@ class Held {
     int parent;
     PyObject* arg;
     bool owned;
+    int next = -1;  // in its group
   };
   struct Seen {
     PyObject* value;
@@ -48,6 +49,7 @@ class Held {
  private:
   PyObject* description_;  // owns the steps' arguments
   std::vector<Step> steps_;
+  std::vector<int> groups_;  // the first of the steps of one kind from one parent, for which one version stands
   std::vector<int> exported_;
   std::unordered_map<PyObject*, std::shared_ptr<Snapshot>> snapshots_;
 
@@ -125,9 +127,13 @@ class Held {
 
  public:
   Held(PyObject* steps, PyObject* exported) : description_(Py_NewRef(steps)) {
+    std::unordered_map<int64_t, int> latest;  // of each group
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(steps); i++) {
       auto part = [&](int n) { return PyTuple_GET_ITEM(PyList_GET_ITEM(steps, i), n); };
       steps_.push_back({Kind(PyLong_AsLong(part(0))), int(PyLong_AsLong(part(1))), part(2), part(3) == Py_True});
+      auto [entry, is_new] = latest.emplace(int64_t(steps_[i].parent) * (kCode + 1) + steps_[i].kind, i);
+      if (is_new) groups_.push_back(i);
+      else steps_[std::exchange(entry->second, i)].next = i;
     }
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(exported); i++) exported_.push_back(PyLong_AsLong(PyList_GET_ITEM(exported, i)));
   }
@@ -135,14 +141,16 @@ class Held {
 
   bool unchanged(Snapshot& snapshot, PyObject* fn, PyObject* self) const {
     Seen* all = snapshot.seen.data();
-    for (size_t i = 0; i < steps_.size(); i++) {
-      const Step& step = steps_[i];
-      PyObject* parent = all[step.parent].value;
-      uint64_t now = version(step.kind, parent);
-      if (now && now == all[i].version) continue;
-      if (step.kind == kKeys ? !same_keys(parent, all[i].value) : take(step, parent, fn, self) != all[i].value) return false;
-      if (step.kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
-      all[i].version = step.kind == kLookup ? version(kLookup, parent) : now;
+    for (int first : groups_) {
+      const Kind kind = steps_[first].kind;
+      PyObject* parent = all[steps_[first].parent].value;
+      uint64_t now = version(kind, parent);
+      if (now && now == all[first].version) continue;
+      for (int i = first; i >= 0; i = steps_[i].next) {
+        if (kind == kKeys ? !same_keys(parent, all[i].value) : take(steps_[i], parent, fn, self) != all[i].value) return false;
+        if (kind != kLen && Py_TYPE(all[i].value) != all[i].type) return false;
+      }
+      all[first].version = kind == kLookup ? version(kLookup, parent) : now;
     }
     return std::none_of(snapshot.classes.begin(), snapshot.classes.end(), [](auto* weak) { return weak->wr_object == Py_None; });
   }

@@ -49,15 +49,15 @@ inline bool multiplies_natively(Type type) {
 }
 
 // For weights with few rows of activations, BLAS spends its time on packing the weights. Otherwise tiles.h is only
-// ahead with AVX-512 on CPUs that are not Intel's.
+// ahead on x86 CPUs that are not Intel's, and with AVX2 only for linear layers.
 inline bool blas_is_faster(const Product& p) {
   int64_t rows = std::min(p.c.rows, p.c.columns), depth = p.a.columns;
   bool is_linear = p.a.column_step == 1 && p.b.row_step == 1 && p.work() / rows >= (1 << 16) && depth > 64;
   if (rows <= kDotRows || p.work() < (1 << 16)) return false;
-  if (std::min<int64_t>(rows, 3 * W) * depth * 4 > 3 * kPanelBytes) return true;  // a panel would leave the cache
+  if (std::min<int64_t>(rows, 3 * W) * depth * 4 > (1152 << 10)) return true;  // a panel would leave the cache
   if (is_linear && rows <= 256) return false;
-#ifdef CPU_CAPABILITY_AVX512
-  return __builtin_cpu_is("intel") || p.work() > 1e10;
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  return __builtin_cpu_is("intel") || p.work() > 1e10 || (W < 16 && !is_linear);
 #else
   return true;
 #endif

@@ -30,6 +30,7 @@ struct Matrix {
 
  private:
   [[gnu::noinline]] Floats convert(int64_t i, int64_t j, int64_t n) const {
+    if (is_float() && column_step == 2) return load_every_other(at(i, j), n);
     alignas(Floats) char copy[sizeof(Floats)];
     const char* from = address(i, j);
     if (column_step != 1) {

@@ -1,34 +1,47 @@
-// Memory for small outputs. torch asks for 64-byte alignment, and for that glibc skips its per-thread cache, which
+// Memory for small tensors. torch asks for 64-byte alignment, and for that glibc skips its per-thread cache, which
 // would be a tenth of a small call.
 namespace aotmod {
 
-template <size_t kBytes>
+// Sizes go up to 64 KB, by at most a quarter once they are past 256 bytes.
 class Blocks {
+  static constexpr int kSizes = 36;
   // Any thread may end a tensor. A slot needs no lock, so a fork cannot leave one held.
-  static inline std::atomic<void*> slots_[8];
+  static inline std::atomic<void*> slots_[kSizes][8];
 
-  static void give_back(void* block) {
-    for (auto& slot : slots_) {
+  static constexpr size_t size(int index) { return index < 4 ? 64 * (index + 1) : size_t(index % 4 + 5) << (index / 4 + 5); }
+
+  [[gnu::noinline]] static void keep(void* block, int index) {
+    for (auto& slot : slots_[index]) {
       if (!slot.load(std::memory_order_relaxed) && !(block = slot.exchange(block))) return;
     }
     c10::free_cpu(block);
   }
 
+  template <int... Index>
+  static c10::DeleterFnPtr keeper(int index, std::integer_sequence<int, Index...>) {
+    static constexpr c10::DeleterFnPtr all[] = {+[](void* block) { keep(block, Index); }...};
+    return all[index];
+  }
+
  public:
-  static c10::DataPtr take() {
+  static bool serve(size_t extent) { return extent && extent <= size(kSizes - 1); }
+
+  static c10::DataPtr take(size_t extent) {
+    int index = 0;
+    while (size(index) < extent) index++;
     void* block = nullptr;
-    for (auto& slot : slots_) {
+    for (auto& slot : slots_[index]) {
       if (slot.load(std::memory_order_relaxed) && (block = slot.exchange(nullptr))) break;
     }
-    if (!block) block = c10::alloc_cpu(kBytes);
-    return {block, block, give_back, c10::Device(c10::kCPU)};
+    if (!block) block = c10::alloc_cpu(size(index));
+    return {block, block, keeper(index, std::make_integer_sequence<int, kSizes>()), c10::Device(c10::kCPU)};
   }
 };
 
 // A program's own allocator, and the profiler, must see every allocation.
 inline c10::DataPtr allocate(c10::Allocator* allocator, size_t extent) {
-  if (!extent || extent > 1024 || allocator != c10::GetDefaultCPUAllocator() || c10::memoryProfilingEnabled()) return allocator->allocate(extent);
-  return extent <= 64 ? Blocks<64>::take() : extent <= 256 ? Blocks<256>::take() : Blocks<1024>::take();
+  bool is_ours = Blocks::serve(extent) && allocator == c10::GetDefaultCPUAllocator() && !c10::memoryProfilingEnabled();
+  return is_ours ? Blocks::take(extent) : allocator->allocate(extent);
 }
 
 inline at::TensorBase new_tensor(const View& v, c10::ScalarType dtype) {

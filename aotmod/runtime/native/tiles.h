@@ -52,10 +52,7 @@ template <typename T, int R, int C>
 INLINE Floats dot_tile(const Matrix& a, const Matrix& b, int64_t i, int64_t j, int64_t gap) {
   Floats sums[W] = {};
   UNROLLED for (int offset = 0; offset < W / R / C; offset++) dots<T, R, C>(sums, offset, a, b, i, j + offset, gap);
-  UNROLLED for (int count = W / 2; count > 0; count /= 2) {
-    UNROLLED for (int n = 0; n < count; n++) sums[n] = fold(sums[2 * n], sums[2 * n + 1]);
-  }
-  return sums[0];
+  return totals(sums);
 }
 
 // The columns are read in C streams that lie far apart. The CPU's prefetcher follows each, which makes memory up to
@@ -92,7 +89,7 @@ inline void by_dots(Product p) {
 
 // By rows: for a few rows, or a small product, as sums of scaled rows of b.
 
-// R rows at a time from `i` up to `end`, V vectors wide. Only the last vector may be partial.
+// R rows at a time from `i` up to `end`, V vectors wide. Only a sole vector may be partial, and only four rows.
 template <int R, int V>
 inline void row_tiles(const Product& p, const Matrix a, const Matrix b, int64_t first, int64_t i, int64_t end) {
   const Matrix c = p.c, start = p.start;
@@ -101,7 +98,7 @@ inline void row_tiles(const Product& p, const Matrix a, const Matrix b, int64_t 
   const bool is_plain = c.is_float() && c.column_step == 1 && last == W && (beta == 0 || (start.is_float() && start.column_step == 1));
   for (; i < end; i += R) {
     const float* left[R];
-    UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, end - 1));
+    UNROLLED for (int r = 0; r < R; r++) left[r] = r ? left[r - 1] + (R > 4 || i + r < end ? a.row_step : 0) : a.at(i);
     Floats sums[R][V] = {};
     for (int64_t k = 0; k < a.columns; k++) {
       Floats w[V];
@@ -110,11 +107,11 @@ inline void row_tiles(const Product& p, const Matrix a, const Matrix b, int64_t 
         UNROLLED for (int v = 0; v < V; v++) sums[r][v] += left[r][k * a.column_step] * w[v];
       }
     }
-    if (is_plain && i + R <= end) {  // with a depth of a few tokens, `finish` would take longer than the sums
-      UNROLLED for (int n = 0; n < R * V; n++) {
-        const int64_t row = i + n / V, column = first + n % V * W;
-        Floats sum = alpha * sums[n / V][n % V];
-        store(c.at(row) + column, beta == 0 ? sum : sum + beta * load(start.at(row) + column));
+    if (is_plain && (R > 4 || i + R <= end)) {  // with a depth of a few tokens, `finish` would take longer than the sums
+      float* to = c.at(i) + first;
+      const float* from = start.at(i) + first;
+      UNROLLED for (int r = 0; r < R; r++, to += c.row_step, from += start.row_step) {
+        UNROLLED for (int v = 0; v < V; v++) store(to + v * W, beta == 0 ? alpha * sums[r][v] : alpha * sums[r][v] + beta * load(from + v * W));
       }
       continue;
     }
@@ -148,7 +145,7 @@ inline void by_rows(const Product p) {
 // By panels: a is copied, so that each of its columns is up to three vectors. Elements of b are broadcast against them.
 
 constexpr int kGroup = W == 16 ? 16 : 24;  // columns
-constexpr int64_t kPanelBytes = 384 << 10;  // of all that are in use at a time, which should stay in the second cache
+constexpr int64_t kPanelBytes = (W == 16 ? 384 : 192) << 10;  // of all that are in use at a time, which should stay in the second cache
 
 // Memory that will soon be needed, fetched at a steady pace.
 struct Prefetch {
@@ -156,9 +153,9 @@ struct Prefetch {
   int64_t pace;
 };
 
-// The rows of `lines` are a group of columns of b. Those of `out` get the sums for each.
+// The rows of `lines` are a group of columns of b. Those of `out` get the sums for each, plus those of any `start`.
 template <int V>
-void panel_tiles(float (&out)[kGroup][3 * W], const float* panel, const Matrix& lines, Prefetch& prefetch) {
+void panel_tiles(const Matrix out, const Matrix* start, const float* panel, const Matrix& lines, Prefetch& prefetch) {
   constexpr int N = W == 16 ? 8 : V == 3 ? 4 : 6;  // as many sums as there are registers for
   for (int first = 0; first < lines.rows; first += N) {
     const float* right[N];
@@ -175,7 +172,11 @@ void panel_tiles(float (&out)[kGroup][3 * W], const float* panel, const Matrix& 
     }
     prefetch.next = ahead;
     UNROLLED for (int n = 0; n < N; n++) {
-      UNROLLED for (int v = 0; v < V; v++) store(out[first + n] + v * W, sums[n][v]);
+      if (first + n >= lines.rows) break;
+      if (const float* from = start ? start->at(first + n) : nullptr) {
+        UNROLLED for (int v = 0; v < V; v++) sums[n][v] += start->column_step ? load(from + v * W) : Floats{} + *from;
+      }
+      UNROLLED for (int v = 0; v < V; v++) store(out.at(first + n) + v * W, sums[n][v]);
     }
   }
 }
@@ -186,18 +187,25 @@ inline int64_t whole_vectors(int64_t n) { return (n + W - 1) / W * W; }
 
 [[gnu::noinline]] inline void finish_all(const Product p, const Matrix& sums) {
   if (p.c.column_step != 1 && p.c.row_step == 1) return finish_all(p.transposed(), sums.transposed());
-  const Matrix &c = p.c, &start = p.start;
-  if (c.is_float() && c.column_step == 1 && sums.columns % W == 0) {  // the usual cases, with no choice left in the loop
-    if (p.beta == 0) return for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t) { store(c.at(i) + j, p.alpha * v); });
-    if (start.is_float() && start.column_step == 1) {
-      return for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t) { store(c.at(i) + j, p.alpha * v + p.beta * load(start.at(i) + j)); });
-    }
-  }
   for_vectors(sums, [&](int64_t i, int64_t j, Floats v, int64_t n) { p.finish(i, j, v, n); });
 }
 
-// pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a, and may fill the
-// last vector of each column with zeros.
+inline void by_one_panel(const Product& p, const float* panel, const Matrix& lines, Prefetch& prefetch) {
+  const auto tiles = p.c.rows > 2 * W ? panel_tiles<3> : p.c.rows > W ? panel_tiles<2> : panel_tiles<1>;
+  const Matrix start = p.start.transposed();
+  const bool adds = p.beta == 1 && start.is_float() && start.column_step <= 1;
+  if (p.c.is_float() && p.c.row_step == 1 && p.c.rows % W == 0 && p.alpha == 1 && (p.beta == 0 || adds)) {
+    return tiles(p.c.transposed(), adds ? &start : nullptr, panel, lines, prefetch);
+  }
+  alignas(Floats) float memory[kGroup][3 * W];
+  const Matrix sums{reinterpret_cast<char*>(memory), Type::Float, p.c.columns, p.c.rows, 3 * W, 1};
+  for (int64_t row = 0; p.c.column_step == 1 && row < p.c.rows; row++) __builtin_prefetch(p.c.address(row, 0), 1, 2);
+  tiles(sums, nullptr, panel, lines, prefetch);
+  finish_all(p, sums.transposed());
+}
+
+// pack(to, first) copies the rows of a from the first on. It may have them from elsewhere than p.a, and may put
+// anything in the rest of each column's last vector.
 inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, int64_t)> pack) {
   const int64_t depth = p.b.rows, block = std::max<int64_t>(kPanelBytes / 4 / std::max<int64_t>(depth, 1) / (3 * W), 1) * 3 * W;
   // A few rows that would fill little of a last vector go by dots, while their columns are in the cache.
@@ -224,10 +232,7 @@ inline void by_panels(const Product& p, c10::function_ref<void(const Matrix&, in
       Prefetch prefetch{p.b.address(0, j + kGroup), p.b.column_step == depth ? ((W == 16 ? 8 : 6) * p.b.itemsize() + passes - 1) / passes : 0};
       for (int64_t i = 0, n; i < rows; i += n) {
         n = panel_rows(rows - i);
-        alignas(Floats) float sums[kGroup][3 * W];
-        for (int64_t row = 0; p.c.column_step == 1 && row < n; row++) __builtin_prefetch(p.c.address(first + i + row, j), 1, 2);
-        (n > 2 * W ? panel_tiles<3> : n > W ? panel_tiles<2> : panel_tiles<1>)(sums, panels + i * depth, lines, prefetch);
-        finish_all(p.row_range(first + i, n).column_range(j, columns), {reinterpret_cast<char*>(sums), Type::Float, n, columns, 1, 3 * W});
+        by_one_panel(p.row_range(first + i, n).column_range(j, columns), panels + i * depth, lines, prefetch);
       }
       if (spare && first == 0) {
         Product part = last.column_range(j, columns);

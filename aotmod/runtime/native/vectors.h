@@ -50,17 +50,8 @@ INLINE Floats load(const float* from, int64_t n = W) {
   return v;
 }
 
-// Zeros in the other lanes, whose memory need not exist.
-INLINE Floats load_lanes(const float* from, Ints lanes) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)lanes), from);
-#elif defined(CPU_CAPABILITY_AVX2)
-  return _mm256_maskload_ps(from, (__m256i)lanes);
-#else
-  Floats v = {};
-  UNROLLED for (int lane = 0; lane < W; lane++) v[lane] = lanes[lane] ? from[lane] : 0;
-  return v;
-#endif
+INLINE Floats load_every_other(const float* from, int64_t n) {
+  return SHUFFLE(load(from, 2 * n - 1), 2 * n > W ? load(from + W, 2 * n - 1 - W) : Floats{}, EVEN_LANES);
 }
 
 // For a vector with several uses. Short of registers, GCC would load it for each, and the loads would set the pace.
@@ -75,7 +66,13 @@ INLINE void store(float* to, Floats v, int64_t n = W) {
 #if defined(CPU_CAPABILITY_AVX512)
   if (n < W) return _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
 #elif defined(CPU_CAPABILITY_AVX2)
-  if (n < W) return _mm256_maskstore_ps(to, (__m256i)first_lanes(n), v);
+  if (n < W) {  // a masked store takes some twenty cycles on AMD's CPUs
+    __m128 rest = _mm256_castps256_ps128(v);
+    if (n & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(v, 1);
+    if (n & 2) _mm_storeu_si64(to + (n & 4), (__m128i)rest), rest = _mm_movehl_ps(rest, rest);
+    if (n & 1) _mm_store_ss(to + (n & 6), rest);
+    return;
+  }
 #endif
   n < W ? std::memcpy(to, &v, 4 * n) : std::memcpy(to, &v, sizeof v);
 }
@@ -126,18 +123,30 @@ INLINE void store(c10::Half* to, Floats v, int64_t n = W) {
 #endif
 }
 
-// Sums neighbouring lanes: those of a fill the lower half, and those of b the upper.
-INLINE Floats fold(Floats a, Floats b) { return SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES); }
+using Lanes = std::make_index_sequence<W>;
+constexpr int kBlock = W == 4 ? 1 : 4;  // lanes in 128 bits, where a vector has several such blocks
 
-INLINE float total(Floats v) {
-  UNROLLED for (int count = W; count > 1; count /= 2) v = fold(v, v);
-  return v[0];
-}
-
-// The even or the odd units of a and then of b, within each run of Span lanes.
+// The even or the odd units of a and then of b, within each run of Span lanes. Moves within 128 bits, and moves of whole
+// blocks, take one instruction each.
 template <int Unit, int Span, bool Odd, size_t... Lane>
 INLINE Floats pick(Floats a, Floats b, std::index_sequence<Lane...>) {
   return SHUFFLE(a, b, int(Lane / Span * Span + Lane % Span / (Span / 2) * W + (Lane % (Span / 2) / Unit * 2 + Odd) * Unit + Lane % Unit)...);
+}
+
+template <int Unit, int Span>
+INLINE Floats fold(Floats a, Floats b) { return pick<Unit, Span, false>(a, b, Lanes()) + pick<Unit, Span, true>(a, b, Lanes()); }
+
+// A lane for each vector.
+INLINE Floats totals(Floats (&v)[W]) {
+  UNROLLED for (int count = W / 2; count > 0; count /= 2) {
+    UNROLLED for (int n = 0; n < count; n++) v[n] = count >= W / 4 ? fold<1, 4>(v[2 * n], v[2 * n + 1]) : fold<kBlock, W>(v[2 * n], v[2 * n + 1]);
+  }
+  return v[0];
+}
+
+INLINE float total(Floats v) {
+  UNROLLED for (int count = W / 2; count > 0; count /= 2) v = count >= W / 4 ? fold<1, 4>(v, v) : fold<kBlock, W>(v, v);
+  return v[0];
 }
 
 // Transposes squares of Span / Unit units. Each round rotates the bits of a unit's place by one.
@@ -147,17 +156,16 @@ INLINE void transpose_units(Floats (&square)[W]) {
     Floats next[W];
     UNROLLED for (int pair = 0; pair < W / 2; pair++) {
       int inner = pair % (Span / 2), to = pair / (Span / 2) * Span + inner, from = to + inner / Unit * Unit;
-      next[to] = pick<Unit, Span, false>(square[from], square[from + Unit], std::make_index_sequence<W>());
-      next[to + Span / 2] = pick<Unit, Span, true>(square[from], square[from + Unit], std::make_index_sequence<W>());
+      next[to] = pick<Unit, Span, false>(square[from], square[from + Unit], Lanes());
+      next[to + Span / 2] = pick<Unit, Span, true>(square[from], square[from + Unit], Lanes());
     }
     UNROLLED for (int i = 0; i < W; i++) square[i] = next[i];
   }
 }
 
-// Moves within 128 bits, and moves of whole such blocks, take one instruction each.
 INLINE void transpose(Floats (&square)[W]) {
   transpose_units<1, 4>(square);
-  if constexpr (W > 4) transpose_units<std::min(4, W / 2), W>(square);
+  if constexpr (W > 4) transpose_units<kBlock, W>(square);
 }
 
 }  // namespace aotmod
