@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, is_fused, same_training
+from helpers import close, compile, counts, is_fused, pair, same_training
 from layers import Block, Scale
 
 
@@ -173,3 +173,35 @@ def test_erf_is_as_accurate_as_atens_over_its_whole_range():
     got = compiled(x)
     torch.testing.assert_close(got.double(), x.double().erf(), rtol=0, atol=7e-7, equal_nan=True)
     assert got[:4].tolist() == [0, 0, 1, -1] and got[1].signbit() and is_fused(compiled)
+
+
+def gated_block():
+    compiled, eager = pair(Block(128), backend="inductor")
+    x = torch.randn(8, 32, 128, requires_grad=True)
+    return compiled, x, torch.autograd.grad(eager(x).sum(), x)
+
+
+def test_a_backward_takes_over_saved_memory_unless_the_graph_is_retained():
+    compiled, x, wanted = gated_block()
+    loss, allocations = compiled(x).sum(), []
+    for retain in (True, True, False):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            got = torch.autograd.grad(loss, x, retain_graph=retain)
+        close(got, wanted, 1e-3)
+        events = profile.profiler.kineto_results.events()
+        allocations.append(sum(event.name() == "[memory]" and event.nbytes() == 2 * x.nbytes for event in events))
+    assert allocations[0] == allocations[1] > allocations[2] and is_fused(compiled)
+
+
+def test_a_backward_leaves_saved_memory_that_is_borrowed():
+    compiled, x, wanted = gated_block()
+    arrays = []
+
+    def pack(tensor):
+        arrays.append((array := tensor.detach().clone().numpy().copy(order="K"), array.copy()))
+        return array
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, torch.from_numpy):
+        loss = compiled(x).sum()
+    close(torch.autograd.grad(loss, x), wanted, 1e-3)
+    assert arrays and all((array == before).all() for array, before in arrays) and is_fused(compiled)

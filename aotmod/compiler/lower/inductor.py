@@ -36,7 +36,8 @@ def lower(build: Build, graph: Graph, steps: dict[str, Graph], kept: Container[s
         libraries = {}
         for name, program in build.programs.items():
             fresh = {"forward": computation.output_count, "backward": 0}.get(name, len(program.graph.outputs))
-            if program.graph.nodes and (library := _lower_program(program, fresh, kept, tools, convolves)):
+            freeable = _saved_results(build) if name == "backward" else []
+            if program.graph.nodes and (library := _lower_program(program, fresh, freeable, kept, tools, convolves)):
                 program.library = f"{name}.so"
                 libraries[program.library] = library  # it compiles beside Inductor's work on the next graph
     build.binaries = {
@@ -48,8 +49,15 @@ def lower(build: Build, graph: Graph, steps: dict[str, Graph], kept: Container[s
         build.binaries[loader.NODE] = node.result().read_bytes()
 
 
+def _saved_results(build: Build) -> list[int]:
+    """The backward's inputs that the forward has made for it alone."""
+    forward, count = build.programs["forward"].graph, build.computation.output_count
+    saved = enumerate(forward.outputs[count:], symbols := len(forward.hints))
+    return [i for i, ref in saved if ref[1] >= symbols + len(forward.inputs) and ref not in forward.outputs[:count]]
+
+
 def _lower_program(
-    program: Program, fresh: int, kept: Container[str], tools: Toolchain, convolves: bool
+    program: Program, fresh: int, freeable: list[int], kept: Container[str], tools: Toolchain, convolves: bool
 ) -> Future[Path] | None:
     """The first ``fresh`` outputs must have memory of their own."""
     retraced, on_gpu = (
@@ -60,6 +68,7 @@ def _lower_program(
         separate_outputs(codegen.remove_no_ops(retraced.module), fresh)
         writes.protect(retraced.module)
         hoisting.hoist(retraced.module)
+        codegen.mark_freeable(retraced.module, freeable)
         generated = codegen.generate(retraced.module, retraced.inputs, on_gpu)
     program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in generated.constants.items()}
     # Its reductions give something for an empty tensor where ATen raises.

@@ -44,6 +44,13 @@ def adapt(code: str) -> str:
     return "\n".join(lines)
 
 
+def is_elementwise(code: str) -> bool:
+    """Whether it is one loop whose every step uses the same element of each tensor. Inductor loads before it stores."""
+    body = code[code.index("{") :]
+    others = re.sub(r"ptr\d+(?: \+ |\[)static_cast<int64_t>\(x0\)[\],)]", "", body)
+    return len(re.findall(r"\bfor ?\(", body)) == 1 and not re.search(r"ptr\d", others)
+
+
 def _block(lines: list[str], index: int, depth: int = 1) -> tuple[int, int]:
     """Where a block after a line opens and closes."""
     openings = (i for i in range(index, len(lines)) if lines[i].strip() == "{")

@@ -20,16 +20,21 @@ class Run:
         self._statements, self._outputs = statements, outputs
         self._integers, self._dtypes = translator.integers, translator.dtypes
         self._roots: dict[str, str] = {}  # for each view, the name of the tensor that owns its memory
+        self._first_use: dict[str, int] = {}  # by a statement that does more than make a view
         self._last_use: dict[str, int] = {}
         for index, statement in enumerate(statements):
             for name, origin in statement.defines.items():
                 self._roots[name] = self._root(origin) if isinstance(origin, str) else name
             self._last_use |= dict.fromkeys(map(self._root, (*statement.reads, *statement.defines)), index)
+            if any(isinstance(line, str) for line in statement.lines or ()):
+                for name in (*statement.reads, *statement.defines):
+                    self._first_use.setdefault(self._root(name), index)
         self._escaping = set(map(self._root, outputs))
         self._lines: list[Any] = []
         self._cleanup: dict[str, str] = {}
         self._memory: list[str] = []
         self._room = FRAME_BYTES
+        self._spare: set[str] = set()  # the inputs whose memory a temporary may yet take over
 
     def _root(self, name: str) -> str:
         return self._roots.get(name, name)
@@ -44,7 +49,9 @@ class Run:
                     (name, f"call.input({index}, {dtype_code(self._dtypes.get(name, ''))}, {int(ours)})")
                 )
                 self._lines += [f"call.check_layout({name}, {layouts[name]});"] if layouts.get(name) else []
-                self._cleanup |= {name: f"call.drop({index});"} if ours else {}
+                if ours:
+                    self._cleanup[name] = f"call.drop({index});"
+                    self._spare.add(name)
 
     def _allocate(self, name: str, buffer: Buffer) -> str:
         layout, itemsize = f"{buffer.size}, {buffer.stride}", item_size(buffer.dtype)
@@ -55,7 +62,20 @@ class Run:
             self._memory.append(f"alignas(64) char {name}_memory[{buffer.bytes}];")
             return f"view({name}_memory, {itemsize}, -1, {layout})"
         self._cleanup[name] = f"call.release({name});"
+        if spent := self._take_spent_input(name):
+            return f"call.scratch_over({spent}, {layout})"
         return f"call.scratch({layout}, {itemsize})"
+
+    def _take_spent_input(self, name: str) -> str | None:
+        """One that is read for the last time, element by element, as this temporary is first written."""
+        statement = self._statements[index := self._first_use.get(name, 0)]
+        if name not in (written := set(map(self._root, statement.writes_in_step))):
+            return None
+        for root in (root for root in map(self._root, statement.reads) if root not in written):
+            if root in self._spare and self._last_use[root] == index and self._dtypes[root] == self._dtypes[name]:
+                self._spare.remove(root)
+                return root
+        return None
 
     def source(self, function: str) -> str:
         lines = self._lines

@@ -13,6 +13,7 @@ from ...plan.model import TensorSpec
 from ...runtime.run.layout import span
 from ...runtime.source import as_tuple
 from ..torch_api import codegen
+from .kernels import is_elementwise
 from .wrapper import Kernel, NotNative, called, names_in
 
 MAX_RANK = 8  # kMaxRank in runtime/native/api.h
@@ -51,6 +52,8 @@ class Statement:
     lines: list[Any] | None = None
     reads: list[str] = field(default_factory=list)
     defines: dict[str, Any] = field(default_factory=dict)  # name -> a new Buffer, the name it is a view of, or None
+    # What a kernel writes, if it goes element by element from the start of each tensor's memory.
+    writes_in_step: list[str] = field(default_factory=list)
 
 
 class Translator:
@@ -68,6 +71,7 @@ class Translator:
         self._body, self._kernels, self.dtypes, self.integers = body, kernels, dtypes, integers
         self._given, self._convolves = given, convolves
         self._absorbed: set[int] = set()
+        self._shifted: set[str] = set()  # the views that may not start where their memory does
 
     def translate(self, index: int) -> Statement:
         node = self._body[index]
@@ -146,6 +150,11 @@ class Translator:
         (base, name), size, stride = self._view(node.args[0]), *map(self._sizes, node.args[1:3])
         return f"reinterpret({base}, {size}, {stride}, {self._integer(node.args[3])})", name
 
+    def _is_shifted(self, view: Any) -> bool:
+        if isinstance(view, ast.Name):
+            return view.id in self._shifted
+        return ast.unparse(view.args[3]) != "0" or self._is_shifted(view.args[0])
+
     def _allocate(self, statement: Statement, name: str, size: Any, stride: Any, dtype: str) -> None:
         dtype_code(dtype)
         static = not names_in(size) and not names_in(stride)
@@ -171,6 +180,7 @@ class Translator:
                 raise NotNative("it may not be a tensor")
             statement.lines.append((name, text))
             statement.defines[name] = base
+            self._shifted.update([name] * self._is_shifted(value))
             self.dtypes[name] = self.dtypes.get(base, "")
 
     def _kernel_call(self, statement: Statement, name: str, args: list[Any]) -> None:
@@ -180,6 +190,9 @@ class Translator:
                 raise NotNative(f"a kernel takes a {kind}")
             parts.append(f"({kind}){self._view(arg)[0]}.data" if "*" in kind else self._integer(arg))
         statement.lines = [f"{name}::kernel({', '.join(['call', *parts])});"]
+        views = {arg: kind for kind, arg in zip(self._kernels[name].types, args) if "*" in kind}
+        if is_elementwise(self._kernels[name].code) and not any(map(self._is_shifted, views)):
+            statement.writes_in_step = [self._view(arg)[1] for arg, kind in views.items() if "const" not in kind]
 
     def _matmul(self, statement: Statement, call: Any) -> None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import shlex
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -63,6 +64,14 @@ def in_memory() -> Any:
     return torch.ops._inductor_test.realize.default
 
 
+def mark_freeable(module: torch.fx.GraphModule, inputs: Iterable[int]) -> None:
+    """Inductor orders its kernels for the least memory, and tells by an input's name whether its last use frees it."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for index in inputs:
+        placeholders[index].name = placeholders[index].target = f"saved_{index}"
+    module.recompile()
+
+
 def remove_no_ops(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Drop the copies, casts and views that change nothing."""
     from torch._inductor.fx_passes.post_grad import remove_assert_ops, remove_noop_ops
@@ -113,6 +122,7 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
         mock.patch.object(AsyncCompile, "cpp_pybinding", skip_kernel),
         mock.patch.object(GraphLowering, "save_output_code", note_dtypes),
         mock.patch.object(CppKernel, "need_use_acc_helper", sums_in_chunks),
+        V.set_choices_handler(_sparing_memory(V.choices)),
         V.set_fake_mode(TracingContext.get().fake_mode),
         contextlib.nullcontext() if on_gpu else _asking_no_gpu(),
         torch.no_grad(),
@@ -121,6 +131,19 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
         stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())  # Inductor raises it, and plans may read it
         compiled: Any = compile_fx_inner(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
     return Generated(compiled.source_code, dict(compiled.constants or {}), dtypes)
+
+
+def _sparing_memory(choices: Any) -> Any:
+    """Two sums that share an operand are not fused if one would wait, with all of its own, for the other's products."""
+
+    def can_fuse(scheduler: Any, first: Any, second: Any, *rest: Any) -> bool:
+        between = (scheduler.name_to_node[name] for name in set(first.ancestors) ^ set(second.ancestors))
+        waits = first.is_reduction() and second.is_reduction() and any(node.is_extern() for node in between)
+        return not waits and choices.can_fuse_horizontal(scheduler, first, second, *rest)
+
+    sparing = copy.copy(choices)
+    sparing.can_fuse_horizontal = can_fuse
+    return sparing
 
 
 @contextlib.contextmanager

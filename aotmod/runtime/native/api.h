@@ -90,6 +90,8 @@ struct Call {
   virtual int threads() = 0;  // for work on which eager starts threads: as many as it would
   virtual View tensor(Sizes size, Sizes stride, int64_t itemsize, int dtype) = 0;
   virtual View scratch(Sizes size, Sizes stride, int64_t itemsize) = 0;
+  // Scratch in the memory of an input, if that is as large and nobody else can see it.
+  virtual View scratch_over(const View& input, Sizes size, Sizes stride) = 0;
   virtual void release(const View& scratch) = 0;
   virtual void output(const View& value) = 0;
   virtual void output_integer(int64_t value) = 0;

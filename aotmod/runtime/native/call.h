@@ -129,6 +129,16 @@ class Boundary : public Call {
     return v;
   }
 
+  View scratch_over(const View& input, Sizes size, Sizes stride) override {
+    View v = view(input.data, input.itemsize, -1, size, stride);
+    c10::Storage* held = is_long_ ? &held_[input.owner] : nullptr;
+    // Memory from elsewhere, such as NumPy's or a file's, may have other users.
+    bool is_ours = held && held->use_count() == 1 && held->data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
+    if (!is_ours || bytes(v) != bytes(input)) return scratch(size, stride, input.itemsize);
+    scratch_.emplace_back(v.data, new c10::Storage(*held), [](void* storage) { delete static_cast<c10::Storage*>(storage); }, c10::kCPU);
+    return v;
+  }
+
   void release(const View& v) override {
     for (c10::DataPtr& memory : scratch_) {
       if (memory.get() == v.data) memory.clear();

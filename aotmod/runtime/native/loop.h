@@ -116,6 +116,8 @@ class Steps final : public Call {
   int threads() override { return outer_.threads(); }
   void release(const View&) override {}
 
+  View scratch_over(const View& input, Sizes size, Sizes stride) override { return scratch(size, stride, input.itemsize); }
+
   View scratch(Sizes size, Sizes stride, int64_t itemsize) override {
     if (is_first_) blocks_.push_back(outer_.scratch(size, stride, itemsize));
     return blocks_[next_block_++];
