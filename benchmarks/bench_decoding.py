@@ -1,4 +1,4 @@
-"""Greedy decoding through `generate`, beside eager and beside the time that it takes to read the weights."""
+"""Greedy decoding through `generate`, beside eager, llama.cpp and the time that it takes to read the weights."""
 
 import copy
 import functools
@@ -9,7 +9,7 @@ import aotmod
 from harness import Result, progress, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-READING = "reading the weights"
+READING, PEER = "reading the weights", "llama.cpp"
 
 
 def load(dtype=torch.float32):
@@ -32,7 +32,7 @@ def generate(model, prompt, tokens, **options):
     return model.generate(**prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, **options)
 
 
-def decoding(title, eager, prompt, batch=1, tokens=24):
+def decoding(title, eager, prompt, batch=1, tokens=24, with_peer=False):
     """In 16 bits a near tie may go the other way, so only the first token's logits are compared."""
     progress(title)
     aotmod.reset()
@@ -42,6 +42,13 @@ def decoding(title, eager, prompt, batch=1, tokens=24):
     wanted, got = (call(output_logits=True, return_dict_in_generate=True) for call in calls.values())
     torch.testing.assert_close(got.logits[0], wanted.logits[0], rtol=0, atol=1e-2 if eager.dtype.itemsize == 4 else 1)
     assert eager.dtype.itemsize == 2 or torch.equal(got.sequences, wanted.sequences)
+    if with_peer:
+        import llama
+
+        calls[PEER] = llama.decoder(eager, wanted.sequences[0, :-1].tolist(), prompt["input_ids"].shape[1])
+        torch.testing.assert_close(
+            calls[PEER](), wanted.logits[-1][0], rtol=0, atol=0.1 if eager.dtype.itemsize == 4 else 1
+        )
     weights = torch.nn.utils.parameters_to_vector(eager.parameters()).detach().view(torch.float32)
     calls[READING] = lambda: [weights.sum() for _ in range(tokens)]
     times = {name: seconds * 1e3 / tokens for name, seconds in timed(calls, rounds=7).items()}
@@ -51,6 +58,7 @@ def decoding(title, eager, prompt, batch=1, tokens=24):
 def run():
     yield decoding("a tiny Llama, decoding", *tiny_llama(), tokens=64).faster("eager", 6)
     torch.set_num_threads(2)
-    yield decoding("SmolLM2, float32", *load()).faster(READING, 0.8).faster("eager", 1.7)
-    yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16)).faster(READING, 0.65)
+    single = decoding("SmolLM2, float32", *load(), with_peer=True)
+    yield single.faster(READING, 0.8).faster("eager", 1.7).faster(PEER, 0.9)
+    yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16), with_peer=True).faster(READING, 0.65).faster(PEER, 0.9)
     yield decoding("SmolLM2, bfloat16, batch of 8", *load(torch.bfloat16), batch=8).faster("eager", 2)

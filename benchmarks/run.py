@@ -71,7 +71,11 @@ def chart(results, path):
     axes["growth"].set_title("The gain fades as a Block grows", fontsize=10)
     axes["growth"].tick_params(axis="x", labelrotation=30)
     axes["growth"].legend()
-    for name, colour, shift in (("aotmod", "tab:orange", -0.2), ("ONNX Runtime", "silver", 0.2)):
+    for name, colour, shift in (
+        ("aotmod", "tab:orange", -0.2),
+        ("ONNX Runtime", "silver", 0.2),
+        ("llama.cpp", "tab:blue", 0.2),
+    ):
         ratios = {i + shift: r.values["eager"] / r.values[name] for i, r in enumerate(models) if name in r.values}
         bars = axes["models"].bar(list(ratios), list(ratios.values()), 0.4, color=colour, label=name)
         axes["models"].bar_label(bars, fmt="%.2f")
