@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from . import stacks, twin
-from .dispatch import catalog, process, worker
+from .dispatch import catalog, fallbacks, process, worker
 from .dispatch import site as dispatch
 from .dispatch.site import Site
 from .dispatch.variants import Callee
@@ -22,7 +22,7 @@ from .plan.errors import CompileError
 from .plan.model import TensorSpec
 from .plan.paths import Call
 from .runtime.call.describe import definition
-from .runtime.call.variant import Variant
+from .runtime.call.variant import MISS, Variant
 from .runtime.run import graphs
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -160,7 +160,9 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
                 f"{name} is more than one graph: {file}:{line} needs Python between two kernels, as a read of a "
                 "tensor's value does.\naotmod.compile takes it as it is, and aotmod.explain lists its graphs."
             )
-        inputs = Variant(plan, name).probe(*call)[len(plan.build_symbols) :]
+        if (probed := Variant(plan, name).probe(*call)) is MISS:
+            raise CompileError(fallbacks.unsteady(call).message(name))
+        inputs = probed[len(plan.build_symbols) :]
         listing = process.compiler("graph.listing")
         return listing.lifted_graph(traced.computations[plan.build], wording.input_paths(plan), inputs)
 

@@ -1,5 +1,7 @@
 """No check is optimised away, and an error leaves things as eager would."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -129,3 +131,16 @@ def test_two_storages_over_the_same_memory_are_seen_to_overlap():
     assert counts() == (1, 1)
     with pytest.warns(aotmod.EagerFallbackWarning, match="shares memory"):
         close(compiled(torch.from_numpy(memory[:4]), torch.from_numpy(memory[:4])), torch.full((4,), 4.0))
+
+
+@pytest.mark.parametrize("base, exponent", [(2, 3.0), (None, 2)])
+def test_a_power_that_has_no_modulus_raises(base, exponent):
+    with pytest.raises(TypeError, match="pow"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        lenient(lambda x: (x + 1, pow(base, exponent, 5)))(torch.ones(2))
+
+
+def test_pooling_takes_all_its_arguments_by_position():
+    pool, x = lambda x: F.max_pool1d(x, 2, 2, 0, 1, True), torch.randn(2, 3, 7)
+    close(compile(pool)(x), pool(x))
+    assert counts() == (1, 1)

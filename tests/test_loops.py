@@ -252,16 +252,35 @@ def returning_the_last_state_twice(self, xs):
     return torch.stack(outs), outs[-1], h
 
 
-@pytest.mark.parametrize("body", [remembering_the_last_input, returning_the_last_state_twice])
+def remembering_through_two_loops(self, xs):
+    h, last, _ = remembering_the_last_input(self, xs)
+    g = row = torch.zeros(4)
+    for x in last:
+        g, row = self.step(x - row, g), x
+    return h + g, row, xs
+
+
+def appending_one_tensor(self, xs):
+    h, same, outs = zeros(xs), xs[0] * 2, []
+    for x in xs:
+        h = self.step(x, h)
+        outs.append(same)
+    return h, outs[0], outs[-1]
+
+
+SHARING = remembering_the_last_input, returning_the_last_state_twice, remembering_through_two_loops
+
+
+@pytest.mark.parametrize("body", [*SHARING, appending_one_tensor])
 @torch.no_grad()
 def test_results_of_a_loop_share_memory_where_eagers_do(body):
     compiled, eager = pair(Looping(body))
-    xs = torch.randn(40, 3, 4)
+    xs = torch.randn(40, 36, 4)
     seen = [module(xs.clone()) for module in (compiled, eager)]
     for results in seen:
         results[1].add_(1)
     close(*seen)
-    assert steps_of(compiled)
+    assert bool(steps_of(compiled)) == (body in SHARING)
 
 
 def test_a_double_backward_passes_through_a_loop(backend):

@@ -205,3 +205,13 @@ def test_a_backward_leaves_saved_memory_that_is_borrowed():
         loss = compiled(x).sum()
     close(torch.autograd.grad(loss, x), wanted, 1e-3)
     assert arrays and all((array == before).all() for array, before in arrays) and is_fused(compiled)
+
+
+def test_a_query_of_nan_spoils_no_gradient_of_a_value_that_it_does_not_see():
+    attend = lambda *given: F.scaled_dot_product_attention(*given, is_causal=True)
+    query, key, value = torch.randn(3, 1, 1, 20, 16)
+    query[0, 0, 2, 0] = torch.nan
+    compiled, value = compile(attend, backend="inductor"), value.clone().requires_grad_()
+    got, wanted = (torch.autograd.grad(run(query, key, value).sum(), value)[0] for run in (compiled, attend))
+    close(got[..., 3:, :], wanted[..., 3:, :])
+    assert got[..., 3:, :].isfinite().all() and is_fused(compiled)

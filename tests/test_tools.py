@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import aotmod
+from aotmod.plan import wording
 from helpers import TESTS, compile, counts, lenient
 from layers import Block, Scale
 
@@ -40,6 +41,10 @@ def test_explain_shows_sharing_variants_and_fallbacks():
     assert json.dumps(report.to_dict()) and "<pre>" in report._repr_html_() and "def gather" not in str(report)
     details = str(aotmod.explain(model[0], guards=True, graph=True, code=True))
     assert all(words in details for words in ("self.heads: 2", "is self.q.weight", "aten_mm", "def call_Block"))
+
+
+def test_names_that_differ_in_a_number_are_joined_and_none_is_lost():
+    assert wording.ranges(["norm", "norm1", "norm2", "norm4"]) == ["norm", "norm1-2,4"]
 
 
 def test_explain_needs_something_compiled():

@@ -101,9 +101,12 @@ def chain_for(
         computation, count = parts[part].build.computation, len(made)
         symbols = given[: len(computation.graph.hints)]
         backend = "aten" if _is_empty(computation, symbols) else options.backend
-        if process.mode() != "build" and not _existing(part.key, symbols, options.backend_name, {}):
-            backend = "aten"  # the call is under way, so it takes what is quickest to make
         with process.lock:
+            if process.mode() != "build" and backend != "aten":
+                tools = fingerprint.toolchain(options.backend_name) | {"threads": ""}
+                if found := _existing(part.key, symbols, options.backend_name, tools):
+                    return found
+                backend = "aten"  # the call is under way, so it takes what is quickest to make
             request = _Request(part.key, symbols, lambda: given, title(part), made)
             executable = _executable(request, dataclasses.replace(options, backend=backend), computation)
             counts["builds"] += len(made) > count

@@ -79,7 +79,11 @@ def _is_compiled(module: nn.Module) -> bool:
     """By the user, with aotmod or with torch."""
     compiler = getattr(getattr(type(module), "forward"), "__globals__", {}).get("__name__")  # noqa: B009
     is_ours = hasattr(type(module), "__aotmod_site__") or compiler == "aotmod.twin"
-    return is_ours or vars(module).get(torch_api.COMPILED_CALL) not in (None, _call) or "_orig_mod" in module._modules
+    return (
+        is_ours
+        or vars(module).get(torch_api.COMPILED_CALL) not in (None, _call)
+        or torch_api.COMPILED_CHILD in module._modules
+    )
 
 
 def _gains(module: nn.Module) -> bool:

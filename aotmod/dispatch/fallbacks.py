@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..plan.errors import Fallback
+from ..plan.errors import Fallback, summary
 from ..plan.model import Plan
 from ..plan.paths import Call
 from ..runtime.call import misses
@@ -26,8 +26,7 @@ def unsteady(call: Call, turn: tuple[Any, ...] = ()) -> Fallback:
 
 
 def backend_failed(what: str, error: Exception, call: Call) -> Fallback:
-    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-    return Fallback(f"{what} ({summary})", 'Try backend="aten".', *definition(call.fn))
+    return Fallback(f"{what} ({summary(error)})", 'Try backend="aten".', *definition(call.fn))
 
 
 def worker_failed(error: Exception, call: Call) -> Fallback:

@@ -30,7 +30,7 @@ class Finder:
     """``eagerly(variant, error, *call)`` runs a call that a variant has admitted but cannot serve."""
 
     def __init__(self, name: str, title: str, options: Options, eagerly: Callable[..., Any]) -> None:
-        self._name, self._title, self._options, self._eagerly = name, title, options, eagerly
+        self._name, self._title, self.options, self._eagerly = name, title, options, eagerly
         self.variants: list[Variant] = []
         self.layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._candidates: dict[tuple[int, int], Variant] = {}  # of known plans, with no build attached yet
@@ -73,7 +73,7 @@ class Finder:
             self._give_up(variant := Variant(plan, self._title), plan.fallback)
             self.variants.append(variant)
         else:
-            catalog.add_plan(self._name, self._options, plan)
+            catalog.add_plan(self._name, self.options, plan)
 
     def _known(self, callee: Callee, call: Call) -> tuple[Variant | None, list[Variant]]:
         """The variant that fits, or else those whose paths the call has left."""
@@ -83,7 +83,7 @@ class Finder:
 
     def _from_catalog(self, call: Call, turned: list[Variant], may_build: bool) -> Variant | None:
         """A plan with a variant gets another for a new thread count, or for sizes that its build refuses."""
-        for plan in catalog.known_plans(self._name, self._options):
+        for plan in catalog.known_plans(self._name, self.options):
             if plan.state["grad mode"] == torch.is_grad_enabled() and all(plan is not v.plan for v in turned):
                 key = id(plan), torch.get_num_threads()
                 variant = self._candidates[key] = self._candidates.get(key) or Variant(plan, self._title)
@@ -103,13 +103,13 @@ class Finder:
         may_build: bool = True,
     ) -> bool:
         try:
-            chain = catalog.chain_for(variant.plan, inputs, self._options, self._title, computations, may_build)
+            chain = catalog.chain_for(variant.plan, inputs, self.options, self._title, computations, may_build)
         except process.UnsupportedTorch:
             raise
         except Exception as error:
             log.debug("a build failed", exc_info=True)
             self._give_up(
-                variant, fallbacks.backend_failed(f"could not be built by {self._options.backend_name}", error, call)
+                variant, fallbacks.backend_failed(f"could not be built by {self.options.backend_name}", error, call)
             )
             return True
         if chain:
@@ -124,7 +124,7 @@ class Finder:
         tracer, owner = process.compiler("trace.tracer"), call.owner
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
         siblings = [layer for layer in (*others[:SIBLINGS], *others[-SIBLINGS:]) if _family(layer) == family]
-        history = tracer.History(self._options.dynamic, siblings, process.failures)
+        history = tracer.History(self.options.dynamic, siblings, process.failures)
         for plan in callee.traced:  # those of the worker's may never have fitted a call
             history.learn(plan, True)
         for variant in self.variants:
@@ -143,7 +143,7 @@ class Finder:
             self._give_up(variant, plan.fallback or fallbacks.unsteady(call))
         else:
             self._attach(variant, call, inputs, traced.computations)
-            catalog.keep_plan(self._name, self._options, plan)
+            catalog.keep_plan(self._name, self.options, plan)
         return variant, traced.error
 
 

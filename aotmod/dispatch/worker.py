@@ -206,9 +206,11 @@ def _build(jobs: list[Job], writer: Any) -> None:
 
 def _result(job: Job) -> _Result:
     site, callee = job.site, job.site.callee(job.call)
-    if callable(site.options.backend):  # what that returns cannot leave this process
-        site.options = dataclasses.replace(site.options, backend="aten")
-    known, traces, paths = set(map(id, catalog.all_builds())), process.counts["traces"], len(callee.paths)
+    if is_custom := callable(site.options.backend):  # what that returns cannot leave this process
+        site.finder.options = dataclasses.replace(site.options, backend="aten")
+    # With a backend of its own, the parent would not find a plan on disk.
+    plans = lambda: process.counts["traces"] + is_custom * process.counts["disk_hits"]
+    known, before, paths = set(map(id, catalog.all_builds())), plans(), len(callee.paths)
     found, error = site.find(job.call)
     if error:  # which may be the fork's alone, as with CUDA
         found = dataclasses.replace(found.fallback, repair=f"{found.fallback.repair} {fallbacks.WARM_UP}")
@@ -217,5 +219,5 @@ def _result(job: Job) -> _Result:
         return _Result(None, False, builds, found)
     objects = [(id(obj), describe(obj)) for obj in found.plan.objects]
     plan = dataclasses.replace(found.plan, fallback=found.fallback, objects=objects)
-    is_new = process.counts["traces"] > traces or (found.fallback and not found.plan.fallback)
+    is_new = plans() > before or (found.fallback and not found.plan.fallback)
     return _Result(plan if is_new else None, len(callee.paths) > paths, builds, None)

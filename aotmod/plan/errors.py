@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 class CompileError(RuntimeError):
-    """Raised under ``strict=True`` in place of an eager fallback."""
+    """A call cannot be compiled, and may not run eagerly."""
 
 
 class ArtifactError(RuntimeError):
@@ -39,3 +39,7 @@ SCAN_REPAIR = """A loop whose steps differ is unrolled for each length. aotmod.s
         ...
         return carry, y
     carry, ys = aotmod.scan(step, init, xs)"""
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]

@@ -1,4 +1,4 @@
-"""What a trace and a build leave behind. docs/artifacts.md gives the stored form of each field.
+"""What a trace and a build leave behind. docs/artifacts.md specifies the file that holds them.
 
 A size is an int, or a Python expression over the symbols ``s0``, ``s1``, ...
 """

@@ -190,7 +190,7 @@ HELPERS = {
 }
 
 _NAMED = ("module", "import", "object", "source")
-_MODULE_STORES = ("_parameters", "_buffers", "_modules")
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
 
 def label(reads: Sequence[Read], index: int) -> str:
@@ -204,7 +204,7 @@ def label(reads: Sequence[Read], index: int) -> str:
             return f"{label(reads, parent.parent)}.{read.arg}"
         if parent.step == "field" and parent.arg == "__globals__":
             return f"global {read.arg}"
-        if parent.arg in _MODULE_STORES and is_attribute(reads, read.parent):
+        if parent.arg in MODULE_STORES and is_attribute(reads, read.parent):
             return f"{label(reads, reads[parent.parent].parent)}.{read.arg}"
     key = label(reads, read.arg) if keyed_by_read(read.step) else repr(decode(read.arg))
     step = STEPS[read.step]

@@ -23,12 +23,12 @@ _MACHINERY = re.compile(r"__\w+__|\b(vars|type|cell)\(|^fn\b|\._(parameters|buff
 
 def ranges(names: Iterable[str], pattern: str = r"(.*?)(?:(0|[1-9]\d*)(\D*))?") -> list[str]:
     """Names that differ only in a number, by default their last, as one: ``layers.0-99``."""
-    groups: dict[tuple[str, str], list[int]] = {}
+    groups: dict[tuple[str, str, bool], list[int]] = {}
     for name in names:
         stem, number, rest = re.fullmatch(pattern, name, re.DOTALL).groups("")  # type: ignore[union-attr]
-        groups.setdefault((stem, rest), []).extend([int(number)] if number else ())
+        groups.setdefault((stem, rest, bool(number)), []).extend([int(number)] if number else ())
     texts = []
-    for (stem, rest), numbers in groups.items():
+    for (stem, rest, _), numbers in groups.items():
         runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
         spans = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
         texts.append(f"{stem}{','.join(spans)}{rest}")

@@ -1,1 +1,1 @@
-"""Runs plans and builds. Imports neither Dynamo nor Inductor."""
+"""Runs plans and builds. On the CPU it needs neither Dynamo nor Inductor's compiler."""

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..plan.constants import is_constant
-from ..plan.paths import raw_state
+from ..plan.paths import MODULE_STORES, raw_state
 
 
 def walk(value: Any, path: str, seen: dict[int, Any], into_modules: bool = True) -> Iterator[tuple[str, Any]]:
@@ -33,7 +33,7 @@ def walk(value: Any, path: str, seen: dict[int, Any], into_modules: bool = True)
             for index, item in enumerate(value):
                 yield from walk(item, f"{path}[{index}]", seen, into_modules)
         state = raw_state(value)
-        for store in ("_parameters", "_buffers", "_modules") if isinstance(value, nn.Module) else ():
+        for store in MODULE_STORES if isinstance(value, nn.Module) else ():
             state |= state.pop(store)
         for name, item in state.items():
             yield from walk(item, f"{path}.{name}", seen, into_modules)

@@ -62,6 +62,10 @@ def number_symbols(values: Iterable[Any]) -> dict[str, Any]:
     return {f"s{index}": value for index, value in enumerate(values)}
 
 
+def symbol_names(symbols: Iterable[Any]) -> dict[Any, str]:
+    return {symbol: name for name, symbol in number_symbols(symbols).items()}
+
+
 def names_in(expression: str) -> tuple[str, ...]:
     return _expression(expression).co_names
 

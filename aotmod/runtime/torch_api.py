@@ -1,4 +1,4 @@
-"""Every private torch name that the runtime uses. None of them imports Dynamo or Inductor."""
+"""The runtime's contacts with torch's internals. Inductor is imported only for a GPU's wrapper or its own operators."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _f
 
 # `Module.__call__` goes to the first of these attributes, unless it is None, and otherwise to the second.
 COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
+COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns for a module
 OWN_HOOK_NAMES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOK_NAMES = [f"_global{name}" for name in OWN_HOOK_NAMES]
 GLOBAL_HOOKS = [getattr(_module, name) for name in GLOBAL_HOOK_NAMES]  # changed in place, never replaced

@@ -81,7 +81,7 @@ def write(path: Path, archive: Archive, mode: int = 0o666) -> None:
     data = to_bytes(archive)
     if len(data) > MAX_BYTES:
         raise ArtifactError(f"{path} would be larger than the limit of {MAX_BYTES} bytes")
-    partial = path.with_name(f".{path.name[:64]}.{secrets.token_hex(6)}.partial")
+    partial = path.parent / f".{path.name[:64]}.{secrets.token_hex(6)}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import api
+from ..plan.errors import summary
 from ..runtime.run.randomness import same_random_state
 from .copies import Subject
 from .report import Report, count, table
@@ -71,7 +72,7 @@ def benchmark(module: Any, /, *args: Any, **kwargs: Any) -> Benchmark:
             except Exception as error:
                 if subject is not peer:
                     raise
-                notes.append(f"torch.compile failed: {type(error).__name__}: {str(error).strip().splitlines()[0]:.120}")
+                notes.append(f"torch.compile failed: {summary(error)}")
             else:
                 functions[name] = function
         if api.stats().eager_calls > start:

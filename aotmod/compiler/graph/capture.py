@@ -10,6 +10,7 @@ import torch
 
 from ...plan.model import Computation, Graph
 from ...runtime.run.layout import is_dense, memory_order
+from ...runtime.source import symbol_names
 from ..torch_api import fx, symbolic
 from ..torch_api.symbolic import Symbols
 from . import portable, sealing
@@ -20,15 +21,6 @@ class Captured(NamedTuple):
     inputs: list[int]  # which of the function's inputs it takes, in its own order
     symbols: list[Any]
     numbers: dict[str, int]  # of the values, by the name of their FX node
-
-
-def is_random(target: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-
-
-def draws_numbers(op: Any, args: Sequence[Any]) -> bool:
-    """Attention operators count as random, but draw nothing without dropout."""
-    return is_random(op) and ("attention" not in str(op) or any(type(arg) is float and arg > 0 for arg in args))
 
 
 def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
@@ -43,7 +35,10 @@ def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
 def capture(
     function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor], symbols: Symbols, prune: bool
 ) -> Captured:
-    """With ``prune``, inputs go in order of first use and unused ones are dropped: equal work gives equal graphs."""
+    """With ``prune``, inputs go in order of first use and unused ones are dropped: equal work gives equal graphs.
+
+    Dense outputs then also keep eager's strides.
+    """
     count = len(symbols.values)
     effects = sealing.KeepEffects()
 
@@ -70,7 +65,7 @@ def capture(
     graph, numbers = portable.to_portable(
         module, {s: symbols.hints[s] for s in used_symbols}, [*kept, *tangents], outputs
     )
-    names = {symbol: f"s{index}" for index, symbol in enumerate(used_symbols)}
+    names = symbol_names(used_symbols)
     graph.assumed = symbols.conditions(names)
     tensors = [node.meta.get("val") for node in (*kept, *live)] if symbols.counts else []
     sizes = {symbolic.expression(n) for t in tensors for n in getattr(t, "shape", ()) if symbols.is_late(n)}
@@ -85,5 +80,5 @@ def capture(
     if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
         raise NotImplementedError("a gradient is sparse")
     mutated = sorted({kept.index(node.args[0]) for node in updates})
-    random = any(draws_numbers(node.target, node.args) for node in live)
+    random = any(fx.draws_numbers(node.target, node.args) for node in live)
     return Captured(Computation(graph, differentiable, mutated, random=random), order, used_symbols, numbers)

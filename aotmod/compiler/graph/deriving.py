@@ -11,6 +11,7 @@ import torch
 from ...plan.model import Computation
 from ...runtime.run import graphs, reference
 from ...runtime.run.derived import Wanted
+from ...runtime.source import symbol_names
 from . import loops, portable
 from .capture import capture
 
@@ -51,4 +52,4 @@ def _derive(wanted: Wanted, hints: list[int]) -> Derivation:
     computation, names = captured.computation, list(symbols.hints)
     computation.steps = {key: wanted.steps[key] for key in loops.keys_in(computation.graph)}
     taken = [*map(names.index, captured.symbols), *(places[index] for index in captured.inputs)]
-    return Derivation(computation, taken, present, symbols.conditions({s: f"s{i}" for i, s in enumerate(names)}))
+    return Derivation(computation, taken, present, symbols.conditions(symbol_names(names)))

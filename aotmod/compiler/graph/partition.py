@@ -12,7 +12,6 @@ from torch.fx import GraphModule, Node
 from ...plan.model import Computation, Program
 from ..torch_api import fx
 from . import portable
-from .capture import is_random
 from .portable import Retraced
 
 
@@ -55,7 +54,7 @@ def partition(
         fx.set_phase(node, "backward" in tags or node.name.startswith("tangents"))
         if node.op == "call_function" and view_root(node).name.startswith("primals"):
             tags.add("recompute")  # a saved view would not see its input's version change
-        elif is_random(node.target) or (node.target is operator.getitem and is_random(node.args[0].target)):
+        elif fx.is_random(node.target) or (node.target is operator.getitem and fx.is_random(node.args[0].target)):
             tags.discard("recompute")
     output = module.graph.output_node()
     outputs = fx.outputs_of(module)

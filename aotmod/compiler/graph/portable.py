@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ...plan.constants import encode
 from ...plan.model import Graph, TensorSpec
 from ...runtime.run import graphs
-from ...runtime.source import names_in, number_symbols
+from ...runtime.source import names_in, number_symbols, symbol_names
 from ..torch_api import fakes, fx, resizing
 from ..torch_api.symbolic import Symbols, expression, to_python
 
@@ -57,7 +57,7 @@ def to_portable(
     module: GraphModule, hints: dict[Any, int], inputs: Sequence[Node], outputs: Sequence[Any]
 ) -> tuple[Graph, dict[str, int]]:
     """``hints`` lists the graph's symbols. Also returns the number of each node's value, by name."""
-    names = {symbol: f"s{index}" for index, symbol in enumerate(hints)}
+    names = symbol_names(hints)
     symbol_refs = {symbol: ["ref", index] for index, symbol in enumerate(hints)}
     refs: dict[Node, Any] = {node: ["ref", len(hints) + index] for index, node in enumerate(inputs)}
     nodes: list[list[Any]] = []
@@ -110,7 +110,7 @@ def _name(target: Any) -> str:
 
 def call_node(node: graphs.Node, values: graphs.Values) -> Any:
     """Run one node on fakes, keeping its tags if a graph is being recorded."""
-    with fx.tagging(set(node[3])):
+    with fx.tagging(node[3]):
         if node[0] != "constant":
             return graphs.call(node, values)
         with fakes.without_modes():
@@ -150,4 +150,4 @@ class Retraced:
         self.module.recompile()
 
     def guards(self) -> list[str]:
-        return self.symbols.conditions({symbol: f"s{index}" for index, symbol in enumerate(self.symbols.hints)})
+        return self.symbols.conditions(symbol_names(self.symbols.hints))

@@ -12,6 +12,7 @@ import torch
 from ...plan.constants import encode
 from ...runtime.run import graphs, sealed
 from ...runtime.run.loop import LIBRARY, Tensors
+from ...runtime.source import symbol_names
 from ...runtime.torch_api import pytree
 from ..torch_api import fx
 from ..torch_api.symbolic import SYMBOLIC, expression, to_python
@@ -40,7 +41,7 @@ class Sealed:
         leaves = pytree.tree_leaves((args, kwargs))
         used = {symbol for leaf in leaves if type(leaf) in SYMBOLIC for symbol in expression(leaf).free_symbols}
         by_symbol = {expression(value): value for value in symbols if expression(value) in used}
-        self._names = {symbol: f"s{index}" for index, symbol in enumerate(by_symbol)}
+        self._names = symbol_names(by_symbol)
         self._ints = list(by_symbol.values())
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self._nodes: list[Any] = []

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from ...plan.constants import digest
+from ...plan.errors import summary
 from ...plan.model import Build, Graph, Program, Verdict
 from ...runtime import torch_api
 from ...runtime.run import graphs
+from ...runtime.run.loop import OPERATORS
 from ..graph import loops
 from ..graph.partition import partition
 from ..graph.portable import Retraced
@@ -31,10 +33,7 @@ def make_build(empty: Build, backend: Any, inputs: Sequence[Any]) -> Build:
     keys = {key: f"{key}-{variety}" for key in computation.steps}  # kernels are registered under these
     steps = {keys[key]: graph for key, graph in computation.steps.items()}
     loops.STEP_GRAPHS.update(steps)
-    nodes = [
-        [n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0].startswith("aotmod.loop") else n
-        for n in computation.graph.nodes
-    ]
+    nodes = [[n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0] in OPERATORS else n for n in computation.graph.nodes]
     graph = dataclasses.replace(computation.graph, nodes=nodes)
     with neutral_state():
         build = _with_inductor(empty, graph, steps, inputs) if backend == "inductor" else empty
@@ -70,8 +69,9 @@ def _with_inductor(empty: Build, graph: Graph, steps: dict[str, Graph], inputs: 
             return dataclasses.replace(empty, verdict=Verdict("replaced", f"the native driver cannot run it: {reason}"))
         except Exception as error:
             log.debug("Inductor failed", exc_info=True)
-            summary = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
-            return dataclasses.replace(empty, verdict=Verdict("failed", f"its kernels could not be built ({summary})"))
+            return dataclasses.replace(
+                empty, verdict=Verdict("failed", f"its kernels could not be built ({summary(error)})")
+            )
 
 
 @contextlib.contextmanager

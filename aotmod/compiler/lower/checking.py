@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...plan.errors import summary
 from ...plan.model import Build, Computation, Graph, Verdict
 from ...runtime.run import graphs
 from ...runtime.run.autograd import differentiable
@@ -117,8 +118,7 @@ class _Subject:
             got = self._observe(inputs, lambda inputs: self._run_kernels(inputs, wanted), StandIns())
         except Exception as error:
             log.debug("kernels fail their check", exc_info=True)
-            summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            raise Disagreement(f"raised {summary} on {trial.name}", self._graph, everything, set()) from None
+            raise Disagreement(f"raised {summary(error)} on {trial.name}", self._graph, everything, set()) from None
         for index in trial.small - self._mutated:  # these must be as they were
             wanted["input", index], got["input", index] = trial.tensors[index], inputs[len(trial.symbols) + index]
         if found := agreement.differences(wanted, got, filter(None, self._alternatives(trial))):

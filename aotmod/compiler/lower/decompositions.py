@@ -17,7 +17,6 @@ from ...plan.model import Graph
 from ...runtime.run import graphs
 from ...runtime.torch_api import pytree
 from ..graph import sealing
-from ..graph.capture import draws_numbers
 from ..torch_api import codegen, fx
 from ..torch_api.symbolic import SYMBOLIC, Symbols, expression
 from .numbers import Numbers
@@ -59,7 +58,7 @@ class _Decompositions:
     def _decompose(self, op: Any, inductors: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op is sealing.EFFECT:
             return self._once(self._order, op, *args) if self._seal else NotImplemented
-        is_ordered = draws_numbers(op, args)
+        is_ordered = fx.draws_numbers(op, args)
         if self._can_seal(op) and (is_ordered or self._is_kept(op, args, kwargs)):
             return self._sealed(op, args, kwargs, is_ordered) if self._seal else NotImplemented
         if op in _DIVISIONS and not self._inside and _may_trap(*args, **kwargs):

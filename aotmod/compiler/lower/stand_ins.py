@@ -10,7 +10,6 @@ from ...runtime.run import graphs, sealed
 from ...runtime.run.layout import memory_of
 from ...runtime.torch_api import pytree
 from ..graph import sealing
-from ..graph.capture import draws_numbers
 from ..torch_api import fx
 from .trials import fill, is_inexact
 
@@ -41,7 +40,7 @@ class StandIns(fx.DispatchMode):
                 return (fx.dense_kernel(func) if isinstance(func, fx.HigherOrderOperator) else sealed.call)(
                     *args, **kwargs
                 )
-        is_random = draws_numbers(func, args)
+        is_random = fx.draws_numbers(func, args)
         if not (is_random or graphs.is_users(str(func)) or fx.would_be_dropped(func)):
             result = func(*args, **kwargs)
             if func.overloadpacket in _EMPTY:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ...plan.model import TensorSpec
+from ...runtime.run.chain import renumbered
 from ...runtime.run.layout import span
 from ...runtime.source import as_tuple
 from ..torch_api import codegen
@@ -30,8 +30,7 @@ _OPERATORS = {
 }
 _FLOATS = "torch.float32", "torch.bfloat16", "torch.float16"
 _MATMULS = {f"extern_kernels.{name}": name.endswith(("addmm", "baddbmm")) for name in ("mm", "bmm", "addmm", "baddbmm")}
-_ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"
-_ATTENTION_BACKWARD = _ATTENTION.replace(".default", "_backward.default")
+_ATTENTION_BACKWARD = codegen.ATTENTION.replace(".default", "_backward.default")
 
 
 @dataclass
@@ -106,7 +105,7 @@ class Translator:
 
     def layout(self, spec: TensorSpec, symbols: list[str]) -> str | None:
         """C++ for the sizes and strides of a graph's input, if it can compute them."""
-        named = (re.sub(r"\bs(\d+)\b", lambda m: symbols[int(m[1])], as_tuple(n)) for n in (spec.size, spec.stride))
+        named = (renumbered(as_tuple(n), symbols) for n in (spec.size, spec.stride))
         try:
             return ", ".join(self._sizes(ast.parse(text, mode="eval").body) for text in named)
         except NotNative:
@@ -167,7 +166,7 @@ class Translator:
         assert statement.lines is not None
         if called(value) == "empty_strided_cpu":
             self._allocate(statement, name, value.args[0], value.args[1], ast.unparse(value.args[2]))
-        elif called(value) in (_ATTENTION, _ATTENTION_BACKWARD):
+        elif called(value) in (codegen.ATTENTION, _ATTENTION_BACKWARD):
             self._attention(statement, index, name, value)
         elif called(value) == "extern_kernels.convolution" and self._convolves:
             self._convolution(statement, index, name, value)

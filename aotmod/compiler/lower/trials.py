@@ -12,7 +12,7 @@ import torch
 from ...plan.model import Graph, TensorSpec
 from ...runtime.run import graphs
 from ...runtime.run.layout import copy_exactly, memory_of, span
-from ...runtime.source import evaluate, number_symbols
+from ...runtime.source import accepts, number_symbols
 
 BUDGET = 64 << 20  # bytes of a call's tensors, the smallest first, that are copied or made up. The rest are shared.
 
@@ -99,7 +99,7 @@ class Trials:
 
     def _holds(self, symbols: list[int], limit: int) -> bool:
         try:
-            return all(evaluate(g, number_symbols(symbols)) for g in self._guards) and sum(self.bytes(symbols)) <= limit
+            return accepts(self._guards, symbols) and sum(self.bytes(symbols)) <= limit
         except ArithmeticError:
             return False
 

@@ -12,7 +12,8 @@ from typing import Any
 from ...plan import paths
 from ...plan.constants import MISSING
 from .course import PASS_TENSORS
-from .machine import Machine, Model, Models
+from .machine import Machine, Model
+from .models import Models
 from .outside import is_value
 from .protocols import SCALARS
 from .rewrite import HOOK

@@ -14,7 +14,8 @@ from typing import Any
 from ...plan import paths
 from ...plan.constants import MISSING
 from . import attributes, definitions, protocols, pure
-from .machine import Machine, Model, Models
+from .machine import Machine, Model
+from .models import Models
 from .outside import is_value
 from .overlay import MUTABLE
 

@@ -11,7 +11,8 @@ from typing import Any
 from ...plan import paths
 from ...plan.constants import MISSING, is_constant
 from . import definitions, protocols, pure
-from .machine import Machine, Models
+from .machine import Machine
+from .models import Models
 from .overlay import ListShadow
 from .protocols import fixed_index, iterate, key, truth
 
@@ -200,8 +201,8 @@ def _merge(method: Any, m: Machine, mapping: Any, other: Any) -> Any:
 
 
 @models.of(OrderedDict.move_to_end)
-def _move(m: Machine, mapping: Any, name: Any, last: Any = True) -> None:
-    _change(OrderedDict.move_to_end, m, mapping, key(m, name, mapping), truth(m, last))
+def _move(m: Machine, mapping: Any, key: Any, last: Any = True) -> None:
+    _change(OrderedDict.move_to_end, m, mapping, protocols.key(m, key, mapping), truth(m, last))
 
 
 @models.each(*_methods(_DICTS, "__eq__ __ne__"))

@@ -54,7 +54,6 @@ _LOOKS: dict[str, Callable[[Machine, Any, Any], Any]] = {
     "item": _item,
     "index": _element,
     "len": _length,
-    "has": lambda m, mapping, key: m.call(dict.__contains__, mapping, key),
     "member": lambda m, container, key: m.call(operator.contains, container, key),
     "bool": lambda m, container, _: protocols.truth(m, container),
     "keys": lambda m, container, _: tuple(protocols.iterate(m, container)),

@@ -11,7 +11,8 @@ from typing import Any
 
 from ...plan.constants import MISSING, is_constant
 from . import attributes, definitions, protocols, pure, texts
-from .machine import Machine, Model, Models
+from .machine import Machine, Model
+from .models import Models
 from .outside import is_value
 from .protocols import iterate
 

@@ -11,7 +11,8 @@ from typing import Any
 from ...plan import paths
 from ...plan.constants import MISSING, is_constant
 from . import attributes, definitions, protocols
-from .machine import Machine, Models
+from .machine import Machine
+from .models import Models
 from .outside import BOUND_NATIVES, NATIVE_METHODS, is_value
 from .protocols import SCALARS
 from .texts import Text
@@ -117,7 +118,10 @@ def _unary(function: Any, m: Machine, value: Any, /, *args: Any, **kwargs: Any) 
 
 @models.of(pow)
 def _power(m: Machine, base: Any, exp: Any, mod: Any = None) -> Any:
-    return m.call(operator.pow, base, exp) if mod is None else m.special(m.host.fix(base), "__pow__", exp, mod)
+    if mod is None:
+        return m.call(operator.pow, base, exp)
+    result = m.special(m.host.fix(base), "__pow__", exp, mod)
+    return m.refuse_call(pow) if result is MISSING or result is NotImplemented else result
 
 
 @models.of(operator.getitem)

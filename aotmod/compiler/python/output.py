@@ -11,7 +11,8 @@ from typing import Any
 
 from ...plan.constants import MISSING
 from . import protocols, pure, texts
-from .machine import Machine, Models
+from .machine import Machine
+from .models import Models
 
 models = Models()
 

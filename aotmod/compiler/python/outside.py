@@ -30,7 +30,7 @@ BOUND_NATIVES: tuple[Any, ...] = (
     *types.BuiltinFunctionType.__subclasses__(),
 )
 NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-_DESCRIBED = (*NATIVE_METHODS, INSTANCE_METHOD, types.GetSetDescriptorType, types.MemberDescriptorType, types.CodeType)
+_DESCRIBED = (*NATIVE_METHODS, INSTANCE_METHOD, types.GetSetDescriptorType, types.MemberDescriptorType)
 _PINNED = (type, types.ModuleType, types.FunctionType, *BOUND_NATIVES, enum.Enum, str, int, float)
 _KIND_NAMES = {id(kind): name for name, kind in KINDS.items()}
 

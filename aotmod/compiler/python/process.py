@@ -13,7 +13,8 @@ import types
 from typing import Any
 
 from ...plan.constants import MISSING
-from .machine import Machine, Model, Models
+from .machine import Machine, Model
+from .models import Models
 
 models = Models()
 

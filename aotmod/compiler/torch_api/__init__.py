@@ -1,1 +1,1 @@
-"""Every private torch name that the compiler uses."""
+"""The compiler's contacts with torch's internals."""

@@ -22,6 +22,7 @@ from torch.utils._triton import has_triton
 from ...runtime import torch_api
 
 GRAIN = 32768  # kGrain in runtime/native/driver.h
+ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default"  # as a wrapper calls it
 
 # Of sympy's functions on sizes, those that C++ computes as Python does, unless they overflow or divide by zero.
 DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.IntTrueDiv, functions.FloatTrueDiv)
@@ -111,7 +112,8 @@ def generate(module: torch.fx.GraphModule, inputs: Sequence[Any], on_gpu: bool) 
     def sums_in_chunks(kernel: Any, *args: Any, **kwargs: Any) -> bool:
         """At any size that may change. Inductor would decide by the present one, and assume that it stays below."""
         sizes = kernel.call_ranges[kernel.reduction_depth :]
-        if args[0] == "sum" and args[1] is torch.float and any(getattr(size, "free_symbols", ()) for size in sizes):
+        is_ours = threading.get_ident() == thread and args[0] == "sum" and args[1] is torch.float
+        if is_ours and any(getattr(size, "free_symbols", ()) for size in sizes):
             return True
         return needs_helper(kernel, *args, **kwargs)
 
@@ -178,6 +180,6 @@ def scratch_folder() -> Path:
 
 
 def multiplies_natively(dtype: str) -> bool:
-    """As the function of that name in runtime/native/matmul.h."""
+    """Whether the CPU has instructions for such products."""
     features = torch_api.cpu_features().split()
     return "sse2" not in features or {"torch.bfloat16": "avx512_bf16", "torch.float16": "amx_fp16"}[dtype] in features

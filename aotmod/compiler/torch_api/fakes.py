@@ -21,19 +21,31 @@ PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
 without_transforms = temporarily_clear_interpreter_stack
 without_function_modes = torch._C.DisableTorchFunction
-no_autocast = torch._C._DisableAutocast
 
 
-class Counting(TorchDispatchMode):
+@contextlib.contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """It would keep a tensor of the trace's."""
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+
+
+class QuietMode(TorchDispatchMode):
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True  # any other kind of mode raises a flag that stops torch.compile in all threads
+
+
+class Counting(QuietMode):
     """Reports how many nodes each operator would add to a graph. ``before`` is told of each as it starts."""
 
     def __init__(self, add: Callable[[int], None], before: Callable[[Any, Any], None]) -> None:
         super().__init__()
         self._add, self._before = add, before
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return True  # any other kind of mode raises a flag that stops torch.compile in all threads
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._before(func, args)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._functorch.config
-import torch._inductor.config
 import torch.fx
 import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
@@ -50,8 +49,8 @@ def node_name(tensor: torch.Tensor) -> str:
 
 
 @contextlib.contextmanager
-def tagging(tags: set[str]) -> Iterator[None]:
-    """Mark the nodes that the block records with whatever ``tags`` holds when it ends."""
+def tagging(tags: Collection[str]) -> Iterator[None]:
+    """Mark the nodes that the block records."""
     graph = graph_being_recorded()
     last = next(iter(reversed(graph.nodes)), None) if graph else None
     yield
@@ -98,6 +97,15 @@ def set_phase(node: torch.fx.Node, backward: bool) -> None:
 
 def in_backward(node: torch.fx.Node) -> bool:
     return node.meta.get("partitioner_tag", "").endswith("backward")
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def draws_numbers(op: Any, args: Sequence[Any]) -> bool:
+    """Attention operators count as random, but draw nothing without dropout."""
+    return is_random(op) and ("attention" not in str(op) or any(type(arg) is float and arg > 0 for arg in args))
 
 
 def is_view(target: Any) -> bool:

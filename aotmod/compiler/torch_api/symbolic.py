@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 import torch._functorch.config
-import torch._inductor.config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
@@ -188,8 +187,11 @@ def hints(value: Any) -> Any:
 
 
 def to_python(expr: Any, names: dict[Any, str]) -> int | str:
+    if isinstance(expr, int) or expr.is_Integer:
+        return int(expr)
+
     class Printer(PythonPrinter):
         def _print_Symbol(self, symbol: Any) -> str:
             return names[symbol]
 
-    return int(expr) if isinstance(expr, int) or expr.is_Integer else Printer().doprint(expr)
+    return Printer().doprint(expr)

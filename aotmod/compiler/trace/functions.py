@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...runtime import torch_api as runtime_api
+from ...runtime.torch_api import no_autocast
 from ..python import protocols
 from ..torch_api import fakes, fx
 from . import operators, settings
@@ -32,12 +33,8 @@ def record_backwards(r: Recording, outputs: Tensors, given: Iterable[torch.Tenso
     nodes = list(autograd_nodes(outputs, *(end.node for end in ends)))
     if any(map(has_own_backward, nodes)):
         edges = [*ends, *(GradientEdge(node, 0) for node in nodes if is_input_node(node))]
-        writes, r.in_backward = r.m.overlay.writes, True
-        with r.symbols.faking(), fakes.no_autocast(), torch.autograd.set_multithreading_enabled(False):
+        with r.backward(), r.symbols.faking(), no_autocast(), torch.autograd.set_multithreading_enabled(False):
             fakes.run_backward(outputs, [torch.empty_like(output) for output in outputs], edges)
-        r.in_backward = False
-        if r.m.overlay.writes != writes:
-            r.refuse("has a side effect in a custom backward")
     return count_user_backwards(nodes)
 
 

@@ -132,11 +132,8 @@ def _differentiate(
         r.refuse("differentiates a derivative that was taken across a repeated layer or a read of a value")
 
     is_inline = _stays_inside(r, outputs, targets, needed, creates)
-    writes, r.in_backward = r.m.overlay.writes, True
-    found = list(operators.run(r, _gradients, (outputs, targets, given, creates and is_inline), {}))
-    r.in_backward = False
-    if r.m.overlay.writes != writes:
-        r.refuse("has a side effect in a custom backward")
+    with r.backward():
+        found = list(operators.run(r, _gradients, (outputs, targets, given, creates and is_inline), {}))
     if any(each is not None and each.layout is not torch.strided for each in found):
         r.refuse("makes a sparse gradient", "Use sparse=False.")
 

@@ -132,7 +132,7 @@ class _TensorHost(Host):
     def snapshot(self, proxy: Any) -> tuple[Any, Any]:
         r = self.r
         if r.tapes[1:]:
-            r.refuse("makes a text of a tensor inside a custom Function or the step of a scan")
+            r.refuse("makes a text of a tensor inside a custom Function, a transform or the step of a scan")
         copy = operators.operate(r, torch.clone, operators.operate(r, torch.detach, proxy))
         return copy, operators.label_of(r, proxy)
 

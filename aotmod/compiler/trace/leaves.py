@@ -59,7 +59,8 @@ def require(r: Recording, tensor: torch.Tensor, /, requires_grad: Any = True) ->
     is_local = any(made is tensor for entry in r.tapes[-1].entries for made in entry.results)
     is_inline = is_local and not (r.choices.leaf_links and r.can_link())
     if not (is_inline or r.can_link()) or r.tapes[1:] or isinstance(r.m.reads, InnerReads):
-        r.refuse("changes requires_grad inside a custom Function, a transform or the step of a scan", MOVE_OUT)
+        where = "a custom Function, a transform, the step of a scan or a device block"
+        r.refuse(f"changes requires_grad inside {where}", MOVE_OUT)
     if not is_inline:
         r.cut()
     operators.run(r, torch.Tensor.requires_grad_, (tensor, wanted), {})

@@ -148,7 +148,7 @@ class Linker:
         alike = describe(
             [
                 [(e.size, e.stride, e.fake.dtype, e.fake.device, e.requires_grad) for e in inputs],
-                [(e.function, e.args, e.kwargs, e.results, e.tags) for e in (*stretch.settings, *stretch.entries)],
+                [e.work for e in (*stretch.settings, *stretch.entries)],
                 [[(exported[index], how) for index, how in aliases.outputs], copied, may_change],
                 [id(tensor) in stretch.spent for tensor in exported],
             ]

@@ -66,12 +66,12 @@ class Pieces:
         """Make a stretch of the tape's entries, and empty it."""
         stretch, tape.entries = Stretch(tape.entries, list(self._settings.values())), []
         self._settings |= {(entry.function, *entry.args[:-1]): entry for entry in stretch.entries if entry.is_setting}
-        for tensor in stretch.flow().free.values():
+        for tensor in (used := list(stretch.flow().free.values())):
             if version(tensor) != self._versions.get(storage := storage_id(tensor), 0):
                 stretch.updated[storage] = stretch.updated.get(storage, False) or tensor.grad_fn is not None
         made = [tensor for entry in stretch.entries for tensor in entry.results]
         stretch.spent = spent_among(made)
-        self._note([*stretch.flow().free.values()], made, stretch.spent)
+        self._note(used, made, stretch.spent)
         if not all(entry.is_setting for entry in stretch.entries):
             self.list.append(stretch)
 

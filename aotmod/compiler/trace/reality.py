@@ -14,7 +14,7 @@ from ...runtime import torch_api as runtime_api
 from ...runtime.run import graphs, links, loop, randomness, reference, sealed
 from ...runtime.run.layout import copy_exactly
 from ..graph.loops import STEP_GRAPHS
-from ..torch_api import fakes, fx
+from ..torch_api import fakes
 from . import settings
 from .pieces import Linked, Stretch
 from .recording import Reality, Recording
@@ -26,11 +26,7 @@ SHARED_BYTES = 1 << 20  # a larger parameter is copied only if it is seen to be 
 _AGAIN = "reads a value after a custom operator, which a trace must not run"
 
 
-class _OnlyTorch(fx.DispatchMode):
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return True  # as for fakes.Counting
-
+class _OnlyTorch(fakes.QuietMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if str(func) in loop.OPERATORS:
             with self:
@@ -74,18 +70,15 @@ def real(r: Recording, values: Any) -> Any:
 def running(r: Recording) -> Iterator[None]:
     """For work on real tensors. It draws the numbers that the call will draw, and an error in it is the user's."""
     assert r.reality
-    caching, drawn = torch.is_autocast_cache_enabled(), r.reality.random if r.draws else {}
-    torch.set_autocast_cache_enabled(False)
+    drawn = r.reality.random if r.draws else {}
     try:
-        with randomness.drawing_from(drawn), _OnlyTorch(), fakes.without_saving_hooks():
+        with fakes.without_autocast_cache(), randomness.drawing_from(drawn), _OnlyTorch(), fakes.without_saving_hooks():
             yield
             drawn.update(randomness.states(drawn))
     except _Foreign:
         r.refuse(_AGAIN, "Compile the code before that line and the code after it apart.")
     except Exception as error:
         r.m.course.end(error)
-    finally:
-        torch.set_autocast_cache_enabled(caching)
 
 
 def _run(r: Recording, reality: Reality, piece: Linked | Stretch) -> None:

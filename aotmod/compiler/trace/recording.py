@@ -12,11 +12,10 @@ import torch
 from ...plan.errors import SCAN_REPAIR
 from ...runtime.run.links import scalar
 from ...runtime.run.randomness import States
-from ..graph.capture import draws_numbers
 from ..python.course import Place
 from ..python.following import InnerReads
 from ..python.machine import Machine
-from ..torch_api import fakes
+from ..torch_api import fakes, fx
 from .choices import Choices, Restart
 from .inputs import Input
 from .nodes import Saves
@@ -113,13 +112,17 @@ class Recording:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function of tensors on fakes."""
-        caching = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # or it would keep a fake
-        try:
-            with self.symbols.faking(), self._counting:
-                return function(*args, **kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(caching)
+        with fakes.without_autocast_cache(), self.symbols.faking(), self._counting:
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """For a block that may run the user's custom backwards."""
+        writes, self.in_backward = self.m.overlay.writes, True
+        yield
+        self.in_backward = False
+        if self.m.overlay.writes != writes:
+            self.refuse("has a side effect in a custom backward")
 
     def line(self) -> Any:
         frame = self.m.course.frame()
@@ -197,7 +200,7 @@ class Recording:
         return replay
 
     def _note(self, op: Any, args: Sequence[Any]) -> None:
-        self.draws += draws_numbers(op, args)
+        self.draws += fx.draws_numbers(op, args)
         if op in fakes.READERS:
             self.last_read = args[0]
 

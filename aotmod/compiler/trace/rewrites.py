@@ -25,12 +25,12 @@ def _lstm(*args: Any) -> Any:
 
 
 def _max_pool1d(
-    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **rest: Any
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *more: Any, **rest: Any
 ) -> Any:
     """By way of two dimensions, since torch's own makes a symbolic length into a constant."""
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation))
     pairs: list[Any] = [(unit, *value) if isinstance(value, (tuple, list)) else (unit, value) for unit, value in given]
-    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, **rest).squeeze(-2)
+    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *pairs, *more, **rest).squeeze(-2)
 
 
 def scalar_index(index: Any) -> Any:

@@ -166,6 +166,7 @@ class _Roll:
 
         is_updated = lambda tensor: version(tensor) != self._versions.get(id(tensor), version(tensor))
         updated, shared = ([t for t in others if is_updated(t) is wanted] for wanted in (True, False))
+        self._require(set(map(storage_id, ys)).isdisjoint(map(storage_id, shared)))  # or the list holds one tensor
         self._check_memory(updated, [*olds, *shared, *(row.tensor for row in second.reads)], [*news, *ys], is_updated)
         self._record([*starts, *updated], [*olds, *updated], [*news, *updated], shared, ys)
 
@@ -268,7 +269,7 @@ def _described(turn: Turn, outputs: Tensors) -> tuple[Any, Tensors]:
         return (number.step.template, *map(text, number.step.operands)) if getattr(number, "step", None) else number
 
     rows = [[(row.tensor, row.dim, text(row.at), row.fake) for row in rows] for rows in (turn.reads, turn.writes)]
-    parts = [rows, [(e.function, e.args, e.kwargs, e.results, e.tags) for e in turn.tape.entries], outputs]
+    parts = [rows, [e.work for e in turn.tape.entries], outputs]
     return signature({}, parts), list({id(tensor): tensor for tensor in tensors_in(parts)}.values())
 
 
@@ -283,8 +284,9 @@ def check(r: Recording, results: Tensors) -> None:
         r.restart()
     returned = set(map(storage_id, results))
     visible = returned | {storage_id(entry.fake) for entry in r.inputs.values()}
-    for loop in r.loops.rolled:
-        apart = visible & {storage_id(tensor) for tensor, _, origin in r.loops.copies if origin == loop}
+    copies = {loop: {storage_id(t) for t, _, origin in r.loops.copies if origin == loop} for loop in r.loops.rolled}
+    for loop, own in copies.items():
+        apart = own & visible.union(*(others for other, others in copies.items() if other != loop))
         if len(apart) > 1 and apart & returned:
             peel_more(r, loop, tail=1)
             r.restart()

@@ -12,6 +12,7 @@ import torch
 from ...plan.constants import digest
 from ...plan.model import Computation, Graph
 from ...runtime.run import graphs
+from ...runtime.torch_api import no_autocast
 from ..graph import portable
 from ..graph.capture import capture
 from ..graph.loops import STEP_GRAPHS, like
@@ -35,7 +36,7 @@ def _halves(computation: Computation, own_count: int) -> tuple[Graph, Graph]:
     graph, first = computation.graph, len(computation.graph.hints)
     changing = graphs.stemming_from(graph, range(first, first + own_count))
     nodes = [[*node[:3], node[3] + ["recompute"] * (i not in changing)] for i, node in graphs.numbered(graph).items()]
-    with fakes.without_modes(), torch.no_grad(), fakes.no_autocast():
+    with fakes.without_modes(), torch.no_grad(), no_autocast():
         programs = partition(portable.Retraced(dataclasses.replace(graph, nodes=nodes)), computation)
     return programs["forward"].graph, programs["backward"].graph
 
@@ -101,7 +102,7 @@ class Loop:
         return [self.symbols.values[list(self.symbols.hints).index(symbol)] for symbol in symbols]
 
     def _loop(self, body: Callable[..., Tensors], inputs: Tensors) -> Callable[..., Tensors]:
-        with torch.no_grad(), fakes.no_autocast():
+        with torch.no_grad(), no_autocast():
             computation, _, used, _ = capture(body, list(map(like, inputs)), self.symbols, prune=False)
         serial = [self._serial] * computation.random  # or two equal loops would be merged, and draw only once
         key = digest(computation.graph.identity(), str(torch.get_default_dtype()), *serial)

@@ -81,7 +81,7 @@ def differing(r: Recording) -> list[Any]:
 
 @contextlib.contextmanager
 def kept(r: Recording) -> Iterator[None]:
-    """The same, but the block must have done so itself, unless it fails."""
+    """As ``restored``, but the block must have put them back itself, unless it fails."""
     with restored(r):
         yield
         if differing(r):

@@ -15,7 +15,7 @@ from ...plan.constants import encode
 from ...plan.errors import Fallback
 from ...plan.model import Plan
 from ...plan.paths import is_attribute
-from ...runtime.source import names_in
+from ...runtime.source import names_in, symbol_names
 from ...runtime.torch_api import OWN_HOOK_NAMES
 from ..python.following import InnerReads
 from ..python.machine import Machine
@@ -207,7 +207,7 @@ class Shapes:
         """The symbols that a call must read. A size found equal to something is checked by its tensor's guard."""
         kept = [s for s, source in self.sources.items() if source[1] == "value" or self.symbols.simplest(s) == s]
         counts = {symbol: f"c{index}" for index, symbol in enumerate(self.symbols.counts)}
-        return {symbol: f"s{index}" for index, symbol in enumerate(kept)} | counts
+        return symbol_names(kept) | counts
 
     def conditions(self) -> list[str]:
         return self.symbols.conditions(self.names()) + self.scalars.to_python(self.to_python)[2]

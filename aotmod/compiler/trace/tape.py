@@ -41,13 +41,18 @@ class Entry(NamedTuple):
     inner: Sequence[Tape] = ()  # the tapes that its function replays
 
     @property
+    def work(self) -> tuple[Any, ...]:
+        """What must be alike in two entries that do the same."""
+        return self.function, self.args, self.kwargs, self.results, self.tags
+
+    @property
     def is_setting(self) -> bool:
         return type(self.function) is Setter
 
 
 @dataclass(frozen=True)
 class Setter:
-    """Changes one of torch's settings. ``before`` gets what it was, and how to put that back."""
+    """Changes one of torch's settings. ``before`` is told first, so that it can note the old value."""
 
     getter: Any
     setter: Any
@@ -107,7 +112,7 @@ class Replay:
             interrupts.deliver()
             self._places.append(entry.place)
             args, kwargs = self.value(entry.args), self.value(entry.kwargs)
-            with fx.tagging(set(entry.tags)) if entry.tags else contextlib.nullcontext():
+            with fx.tagging(entry.tags) if entry.tags else contextlib.nullcontext():
                 result = entry.function(*args, **kwargs)
             self.bind(entry.results, list(tensors_in(result)))
             self._places.pop()

@@ -55,7 +55,7 @@ class Source:
 def prepare(r: Recording, tensors: Any, cut: bool = False) -> None:
     """Make ready for a link that takes these. It may come before the latest entries, unless it needs them."""
     if not r.can_link():
-        where = "a custom Function, the step of a scan or a device block"
+        where = "a custom Function, a transform, the step of a scan or a device block"
         r.refuse(f"reads a tensor's value inside {where}", "Read it outside, and pass it in.")
     r.demote()
     r.reads += 1

@@ -181,6 +181,7 @@ inline void attention_backward(const Attention& p, const View& out, const View& 
         float *weight = weights.at(j), *slope = slopes.at(j);
         for (int64_t i = 0; i < q.count; i += W) {
           Floats v = exponential(load(weight + i) - load(shifts + i));
+          if (p.causal) v = first_lanes(top + j - q.first - i) ? Floats{} : v;  // also where a query is NaN
           store(weight + i, v), store(slope + i, v * (load(slope + i) - load(means + i)));
         }
       }

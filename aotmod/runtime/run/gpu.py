@@ -9,7 +9,7 @@ import torch
 
 from ...plan.model import Graph
 from .graphs import Kernels
-from .layout import memory_of, span
+from .layout import copy_exactly, span
 
 ALIGNMENT = 16  # bytes: Triton kernels assume that every input starts on such a boundary
 
@@ -22,7 +22,7 @@ def checked(call: Kernels, graph: Graph) -> Kernels:
         moved = {}  # by position: the tensor, and its aligned copy
         for index, tensor in enumerate(inputs[first:], first):
             if _address(tensor) % ALIGNMENT:
-                inputs[index] = memory_of(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride())
+                inputs[index] = copy_exactly(tensor.detach())
                 moved[index] = tensor, inputs[index]
         outputs = call(inputs)
         for index in updated.intersection(moved):

@@ -13,7 +13,7 @@ import torch
 from ...plan.constants import decode
 from ...plan.model import Graph, TensorSpec
 from .. import torch_api
-from ..source import as_tuple, evaluate, identifier, number_symbols, run_source
+from ..source import as_tuple, evaluate, function_source, identifier, number_symbols, run_source
 from .layout import copy_exactly, lay_out, span
 
 Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
@@ -186,7 +186,7 @@ def to_source(graph: Graph) -> tuple[str, dict[str, Any]]:
         if done := sorted({used for used in operands(node) if last_use[used] == index}):
             lines.append(f"del {', '.join(f'v{used}' for used in done)}")
     lines.append(f"return {as_tuple(map(text, graph.outputs))}")
-    return "\n    ".join(["def kernels(inputs):", *lines]) + "\n", namespace
+    return function_source("kernels(inputs)", lines), namespace
 
 
 def _keyword(name: str) -> str:
