@@ -113,6 +113,26 @@ def test_held_references_see_every_change_and_keep_nothing_alive():
     assert not torch.equal(first, compiled(x)) and counts() == (1, 1)
 
 
+@torch.no_grad()
+def test_held_references_see_a_change_to_a_slot():
+    class Settings:
+        __slots__ = ("shift", "weight")
+
+    def run(x):
+        return x * settings.weight + getattr(settings, "shift", x)
+
+    settings, x = Settings(), torch.randn(8)
+    settings.weight, compiled = torch.randn(8), compile(run, backend="inductor")
+    for name, value in (("weight", torch.randn(8)), ("shift", torch.randn(8)), ("shift", None)):
+        for _ in range(3):
+            close(compiled(x), run(x))
+        delattr(settings, name) if value is None else setattr(settings, name, value)
+        close(compiled(x), run(x))
+    assert (
+        counts()[0] == 2 and "slot(" not in aotmod.explain(compiled, code=True).variants[0].code.split("def call_")[1]
+    )
+
+
 def test_hooks_and_an_instance_forward_divert_the_direct_call():
     layer, x = compile(Scale(), backend="inductor"), torch.randn(8)
     wanted = layer(x)

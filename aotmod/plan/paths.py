@@ -71,6 +71,7 @@ STEPS = {
     "field": Step("getattr({0}, {1})", "{0}.{2}", "field"),  # one that holds an object: runs no Python
     "getattr": Step("getattr({0}, {1}, MISSING)", "{0}.{2}"),
     "slot": Step("slot({0}, {1})", "{0}.{2}"),
+    "declared": Step("slot({0}, {1})", "{0}.{2}", "declared"),  # in __slots__, so that it holds an object
     "lookup": Step("lookup({0}, {1})", "{0}.{2}", "lookup"),
     "item": Step("get({0}, {1}, MISSING)", "{0}[{1}]", "item"),
     "item_at": Step("get({0}, {1}, MISSING)", "{0}[{1}]"),

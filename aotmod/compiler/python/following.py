@@ -138,9 +138,9 @@ class Follower:
         source = None if is_constant(obj) else m.outside.origin(obj)
         if source is None and m.host.is_proxy(obj) and step in ("type", "vars"):
             return m.class_of(obj) if step == "type" else m.host.attributes(obj)
-        if source is None and step in ("type", "vars", "state", "field", "slot"):
+        if source is None and step in ("type", "vars", "state", "field", "slot", "declared"):
             return stepper(step)(obj, key, None)
-        if source is not None and step in ("slot", "cell"):
+        if source is not None and step in ("slot", "declared", "cell"):
             return m.overlay.slot(source, key or "cell_contents")
         if step.startswith("context") and (value := m.overlay.variables.get(source or 0, MISSING)) is not MISSING:
             return value

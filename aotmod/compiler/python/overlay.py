@@ -9,6 +9,7 @@ from typing import Any
 
 from ...plan import paths
 from ...plan.constants import MISSING, is_constant
+from ...plan.paths import slot_names
 from .course import PASS_TENSORS
 from .outside import Outside
 
@@ -348,8 +349,9 @@ class Overlay:
     def slot(self, read: int, name: str) -> Any:
         if (read, name) in self.slots:
             return self.slots[read, name]
-        is_cell = type(self.outside.reads.values[read]) is types.CellType
-        return self.outside.step(read, "cell") if is_cell else self.outside.step(read, "slot", name)
+        if (kind := type(self.outside.reads.values[read])) is types.CellType:
+            return self.outside.step(read, "cell")
+        return self.outside.step(read, "declared" if name in slot_names(kind) else "slot", name)
 
     def store_slot(self, read: int, name: str, value: Any) -> None:
         self._count_write(replaces=True)

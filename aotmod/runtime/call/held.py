@@ -16,7 +16,7 @@ from ...plan.paths import FN, SELF, STEPS, Read, label
 from ..native import loader
 
 # In the order of `enum Kind` in native/held.h.
-_KINDS = "fn self module type vars field lookup item has index len keys cell code".split()
+_KINDS = "fn self module type vars field lookup item has index len keys cell declared code".split()
 
 
 def stable_reads(plan: Plan) -> list[int]:

@@ -5,6 +5,8 @@
 // only looked into once its parent has been seen to hold it still. An address that was freed and used again does no
 // harm either, since the steps below it are checked too, and values that have none (constants) are owned.
 // A class may lead back to its module, so it is watched through a weak reference instead.
+#include <structmember.h>
+
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -24,13 +26,17 @@ inline uint64_t version_of(PyObject* dict) {
 }
 
 class Held {
-  enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kHas, kIndex, kLen, kKeys, kCell, kCode };
+  enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kHas, kIndex, kLen, kKeys, kCell, kDeclared, kCode };
   struct Step {
     Kind kind;
     int parent;
     PyObject* arg;
     bool owned;
     int next = -1;  // in its group
+  };
+  struct Group {  // the steps of one kind from one parent, for which one version stands
+    Kind kind;
+    int parent, first;
   };
   struct Seen {
     PyObject* value;
@@ -49,7 +55,7 @@ class Held {
  private:
   PyObject* description_;  // owns the steps' arguments
   std::vector<Step> steps_;
-  std::vector<int> groups_;  // the first of the steps of one kind from one parent, for which one version stands
+  std::vector<Group> groups_;
   std::vector<int> exported_;
   std::unordered_map<PyObject*, std::shared_ptr<Snapshot>> snapshots_;
 
@@ -83,6 +89,12 @@ class Held {
       case kItem: return PyDict_Check(parent) ? or_absent(PyDict_GetItem(parent, step.arg)) : nullptr;
       case kHas: return !PyDict_Check(parent) ? nullptr : PyDict_GetItem(parent, step.arg) ? Py_True : Py_False;
       case kCell: return PyCell_Check(parent) ? or_absent(PyCell_GET(parent)) : nullptr;
+      case kDeclared: {
+        auto* found = reinterpret_cast<PyMemberDescrObject*>(_PyType_Lookup(Py_TYPE(parent), step.arg));
+        bool is_slot = found && Py_IS_TYPE(found, &PyMemberDescr_Type) && PyObject_TypeCheck(parent, PyDescr_TYPE(found));
+        if (!is_slot || found->d_member->type != T_OBJECT_EX) return nullptr;
+        return or_absent(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(parent) + found->d_member->offset));
+      }
       case kLen: {
         bool sequence = PyList_Check(parent) || PyTuple_Check(parent);
         if (!sequence && !PyDict_Check(parent)) return nullptr;
@@ -132,7 +144,7 @@ class Held {
       auto part = [&](int n) { return PyTuple_GET_ITEM(PyList_GET_ITEM(steps, i), n); };
       steps_.push_back({Kind(PyLong_AsLong(part(0))), int(PyLong_AsLong(part(1))), part(2), part(3) == Py_True});
       auto [entry, is_new] = latest.emplace(int64_t(steps_[i].parent) * (kCode + 1) + steps_[i].kind, i);
-      if (is_new) groups_.push_back(i);
+      if (is_new) groups_.push_back({steps_[i].kind, steps_[i].parent, int(i)});
       else steps_[std::exchange(entry->second, i)].next = i;
     }
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(exported); i++) exported_.push_back(PyLong_AsLong(PyList_GET_ITEM(exported, i)));
@@ -141,9 +153,11 @@ class Held {
 
   bool unchanged(Snapshot& snapshot, PyObject* fn, PyObject* self) const {
     Seen* all = snapshot.seen.data();
-    for (int first : groups_) {
-      const Kind kind = steps_[first].kind;
-      PyObject* parent = all[steps_[first].parent].value;
+    for (size_t group = 0; group < groups_.size(); group++) {
+      // A model's weights push its objects out of the cache between two calls.
+      if (group + 16 < groups_.size()) __builtin_prefetch(all[groups_[group + 16].parent].value);
+      const auto [kind, source, first] = groups_[group];
+      PyObject* parent = all[source].value;
       uint64_t now = version(kind, parent);
       if (now && now == all[first].version) continue;
       for (int i = first; i >= 0; i = steps_[i].next) {
