@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Sequence
@@ -155,7 +156,7 @@ def context(variable: Any) -> Any:
 
 def builtin_base(cls: type) -> Any:
     """The nearest base class that is written in C: it says how instances store their contents."""
-    return next(base for base in cls.__mro__ if not is_python_class(base))
+    return next(itertools.filterfalse(is_python_class, cls.__mro__))
 
 
 def is_python_class(cls: type) -> bool:

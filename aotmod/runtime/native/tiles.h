@@ -22,6 +22,27 @@ struct Product {
 
 constexpr int kDotRows = 8;
 
+// Of two vectors. A bfloat16 is the upper half of a float, so its even or odd elements need no move between lanes.
+template <int Half, typename T>
+INLINE Floats load_half(const T* from) {
+  if constexpr (!std::is_same_v<T, c10::BFloat16>) return load(from + Half * W);
+  Bits pairs = (Bits)load(reinterpret_cast<const float*>(from));
+  return (Floats)(Half ? pairs & 0xFFFF0000 : pairs << 16);
+}
+
+// A copy in the order in which `load_half` gives the elements of a bfloat16.
+inline Matrix evens_first(const Matrix& m, Memory& memory) {
+  const Matrix copy = memory.matrix(m.rows, m.columns);
+  assign(copy, m);
+  for (int64_t i = 0; i < m.rows; i++) {
+    for (float* at = copy.at(i); at + 2 * W <= copy.at(i + 1); at += 2 * W) {
+      Floats low = load(at), high = load(at + W);
+      store(at, SHUFFLE(low, high, EVEN_LANES)), store(at + W, SHUFFLE(low, high, ODD_LANES));
+    }
+  }
+  return copy;
+}
+
 // Adds R rows by C columns, which are `gap` apart, to every (W / R / C)th of the sums. Edges repeat their last line.
 template <typename T, int R, int C>
 INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b, int64_t i, int64_t j, int64_t gap) {
@@ -30,9 +51,9 @@ INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b
   UNROLLED for (int r = 0; r < R; r++) left[r] = a.at(std::min(i + r, a.rows - 1));
   UNROLLED for (int n = 0; n < C; n++) right[n] = b.at<T>(0, std::min(j + n * gap, b.columns - 1));
   auto sum = [&](int r, int n) -> Floats& { return sums[(r * C + n) * (W / R / C) + offset]; };
-  auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+  auto step = [&](int64_t k, int64_t count, auto weights) __attribute__((always_inline)) {
     Floats w[C];
-    UNROLLED for (int n = 0; n < C; n++) w[n] = load(right[n] + k, count);
+    UNROLLED for (int n = 0; n < C; n++) w[n] = weights(right[n]);
     UNROLLED for (int r = 0; r < R; r++) {
       Floats x = in_register(load(left[r] + k, count));
       UNROLLED for (int n = 0; n < C; n++) sum(r, n) += x * w[n];
@@ -41,10 +62,10 @@ INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b
   int64_t k = 0;
   for (; k + 2 * W <= a.columns; k += 2 * W) {
     UNROLLED for (int n = 0; n < C; n++) __builtin_prefetch(right[n] + k + 256 / sizeof(T));
-    step(k, W), step(k + W, W);
+    step(k, W, [&](const T* column) { return load_half<0>(column + k); });
+    step(k + W, W, [&](const T* column) { return load_half<1>(column + k); });
   }
-  if (k + W <= a.columns) step(k, W), k += W;
-  if (k < a.columns) step(k, a.columns - k);
+  for (; k < a.columns; k += W) step(k, a.columns - k, [&](const T* column) { return load(column + k, a.columns - k); });
 }
 
 // For each of R rows and C streams: the sums of the W / R / C columns that come next in that stream.
@@ -80,10 +101,11 @@ void by_dots_of(const Product p) {
 
 inline void by_dots(Product p) {
   Memory memory;
-  p.a = float_rows(p.a, memory);
+  p.a = (p.b.type == Type::BFloat16 ? evens_first : float_rows)(p.a, memory);
   p.b.with_type([&](auto zero) {
     using T = decltype(zero);
-    (p.c.rows == 1 ? by_dots_of<T, 1> : (p.c.rows - 1) % 4 < 2 ? by_dots_of<T, 2> : by_dots_of<T, 4>)(p);
+    const bool by_twos = p.c.rows == 2 || (p.b.is_float() && p.c.rows > 4 && p.c.rows <= 6);  // each pass converts b again
+    (p.c.rows == 1 ? by_dots_of<T, 1> : by_twos ? by_dots_of<T, 2> : by_dots_of<T, 4>)(p);
   });
 }
 
