@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <ATen/SavedTensorHooks.h>
 #include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
@@ -83,10 +84,40 @@ struct CompiledBackward : autograd::Node {
     for (size_t i = 0; i < gradients.size(); i++) values.push_back(regular ? laid_out(std::move(gradients[i]), function->orders[i]) : gradients[i]);
     const Kernels& kernels = Function::kernels(function->backward);
     regular ? kernels.call(kernels, symbols, values, results, false) : in_python(values, spare, results);
-    return {std::make_move_iterator(results.begin()), std::make_move_iterator(results.end())};
+    autograd::variable_list found(std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
+    if (regular && is_last) deliver(found);
+    return found;
   }
 
  private:
+  // An accumulator of a leaf's gradient, which only this node feeds and which nobody watches.
+  static bool is_private(const autograd::Edge& edge) {
+    autograd::Node* node = edge.function.get();
+    return edge.function.use_count() == 1 && node->sequence_nr() == UINT64_MAX && !node->num_outputs() && node->pre_hooks().empty() &&
+           node->post_hooks().empty() && node->tensor_pre_hooks().empty() && !node->tensor_post_acc_grad_hooks();
+  }
+
+  // Runs those accumulators, as the engine would next, but without a task for each: that costs more than a small
+  // weight's gradient. Their edges are hidden from the engine until it has finished.
+  void deliver(autograd::variable_list& found) {
+    const auto* wanted = autograd::get_current_graph_task_exec_info();  // empty if all leaves are
+    if (!wanted || !wanted->empty() || !post_hooks().empty() || autograd::AnomalyMode::is_enabled()) return;
+    autograd::validate_outputs(next_edges_, found, [&](const std::string& why) { return "Function " + name() + " returned an " + why; });
+    autograd::edge_list hidden(found.size());
+    for (size_t i = 0; i < found.size(); i++) {
+      if (!is_private(next_edges_[i])) continue;
+      autograd::variable_list given(1);
+      std::swap(given[0], found[i]);  // a gradient with a second owner would be copied
+      (*next_edges_[i].function)(std::move(given));
+      std::swap(hidden[i], next_edges_[i]);
+    }
+    autograd::Engine::get_default_engine().queue_callback([self = getptr(), hidden = std::move(hidden)]() mutable {
+      for (size_t i = 0; i < hidden.size(); i++) {
+        if (hidden[i].is_valid()) std::swap(hidden[i], self->next_edges()[i]);
+      }
+    });
+  }
+
   static at::Tensor laid_out(at::Tensor gradient, const Numbers& order) {
     if (order.empty()) return gradient.contiguous();
     Numbers inverse(order.size());
