@@ -71,6 +71,7 @@ class _Forward:
 
     def __init__(self, base: Any, site: Site) -> None:
         self.base, self.site = base, site
+        self.replaced: list[Any] = []
         self._compiled: Any = None
 
     def __get__(self, twin: Any, cls: Any = None) -> Any:
@@ -98,6 +99,7 @@ class _Method:
 
     def __init__(self, base: type, name: str, site: Site) -> None:
         self.base, self.name, self.site = base, name, site
+        self.replaced: list[Any] = []
         self._wrapper: Any = None
 
     def __get__(self, twin: Any, cls: Any = None) -> Any:
@@ -146,8 +148,8 @@ class _Quiet:
         """Keeps the generated subclass from the original's ``__init_subclass__``, which may wrap or register it."""
 
 
-# Where a module's hooks are, and the name of a forward that is set on the instance.
-_DETOURS = (*torch_api.GLOBAL_HOOKS, *torch_api.OWN_HOOK_NAMES, "forward")
+# Where a module's hooks are, and the names of methods that may be set on the instance.
+_DETOURS = (*torch_api.GLOBAL_HOOKS, *torch_api.OWN_HOOK_NAMES, "forward", torch_api.PLAIN_CALL)
 
 
 def _twin_class(base: Any, options: Options) -> type:
@@ -158,9 +160,13 @@ def _twin_class(base: Any, options: Options) -> type:
     site = site_for(name_of(base, ".forward"), options)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not loader.support or type(self) is not cls or cls.__call__ is not __call__:
+            return slowly(self, *args, **kwargs)
+        loader.support.take_over_call(cls, slowly, base, site.calls, _DETOURS, torch_api.CALL_METHODS, MISS)
+        return self(*args, **kwargs)
+
+    def slowly(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         original = None if is_dynamo_compiling() else _original(self)
-        if not is_dynamo_compiling() and loader.support:
-            loader.support.take_over_call(cls, base, site.calls, _DETOURS, MISS)
         if original is not None and original_class(original) is not base:
             set_class(self, original_class(original))
             return self(*args, **kwargs)
@@ -201,7 +207,7 @@ def _twin_class(base: Any, options: Options) -> type:
             "__class__": property(lambda _: base, set_class),
         },
     }
-    if base.__call__ is nn.Module.__call__:
+    if base.__call__ is torch_api.module_call:
         namespace["__call__"] = __call__
     meta, bases = _forwarding(base.__class__), (base,) if issubclass(base, _Quiet) else (_Quiet, base)
     cls = (abc.ABCMeta if issubclass(meta, abc.ABCMeta) else type).__new__(meta, base.__name__, bases, namespace)
@@ -220,11 +226,23 @@ def _original(twin: nn.Module) -> nn.Module | None:
 def _forwarding(meta: Any) -> Any:
     """A metaclass under which ``type(twin).count += 1`` changes the original class."""
 
-    def __setattr__(cls: Any, name: str, value: Any) -> None:
-        base = vars(cls).get("__aotmod_base__")
-        meta.__setattr__(base if base and not name.startswith(("__", "_abc_")) else cls, name, value)
+    def owner(cls: Any, name: str) -> Any:
+        return cls if name.startswith(("__", "_abc_")) else vars(cls).get("__aotmod_base__", cls)
 
-    return type(meta.__name__, (meta,), {"__setattr__": __setattr__})
+    def __setattr__(cls: Any, name: str, value: Any) -> None:
+        if isinstance(own := vars(cls).get(name), (_Forward, _Method)):
+            if value is not own:
+                own.replaced.append(lookup(own.base, name))
+            elif own.replaced:  # mock.patch puts back what it found in the twin's class
+                value = own.replaced.pop()
+            else:
+                return
+        meta.__setattr__(owner(cls, name), name, value)
+
+    def __delattr__(cls: Any, name: str) -> None:
+        meta.__delattr__(owner(cls, name), name)
+
+    return type(meta.__name__, (meta,), {"__setattr__": __setattr__, "__delattr__": __delattr__})
 
 
 # Pickles name these two functions, so they keep their names, their module and their arguments.

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -292,3 +293,23 @@ def test_an_installed_copy_compiles_a_layer(tmp_path, source):
     found = run_python(code, tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert found == [str(tmp_path / "site/aotmod/__init__.py"), True, True]
     assert (tmp_path / "site/aotmod/py.typed").exists()
+
+
+def test_a_patch_of_a_twins_class_is_undone():
+    class Halve(nn.Module):
+        def forward(self, x):
+            return self.scaled(x) + getattr(self, "shift", 0)
+
+        def scaled(self, x):
+            return x / 2
+
+    compiled, x, before = compile(Halve()), torch.randn(3), dict(vars(Halve))
+    for name, value, wanted in (
+        ("forward", lambda _, x: -x, -x),
+        ("scaled", lambda _, x: x, x),
+        ("shift", 1, x / 2 + 1),
+    ):
+        with mock.patch.object(type(compiled), name, value, create=True):
+            close(compiled(x), wanted)
+        close(compiled(x), x / 2)
+    assert vars(Halve) == before and counts()[0] == 4

@@ -73,6 +73,16 @@ def test_another_method_runs_its_children_compiled_even_when_strict():
         compiled(x)
 
 
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_a_child_keeps_a_replaced_method_of_calling(name, monkeypatch):
+    plain, runs, x = Opaque(block()), Runs(), torch.randn(4)
+    compiled, old = aotmod.compile(plain, backend=runs), getattr(nn.Sequential, name)
+    compiled(x)
+    monkeypatch.setattr(nn.Sequential, name, lambda *args: old(*args) + 1)
+    close(compiled(x), plain(x))
+    assert runs.of(compiled, x) == 1
+
+
 def test_it_does_not_show():
     def during(module, child, x):
         seen.extend([child is plain.blocks[0], type(child), {plain.blocks[0]: 1}[child]])

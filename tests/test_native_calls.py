@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,21 @@ def test_a_native_hit_sees_each_change_of_the_layer(monkeypatch):
             close(compiled(x, y), layer(x, y))
         assert python_calls(compiled, x, y) == []
     assert aotmod.stats().eager_calls == 0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_a_native_hit_gives_way_to_a_replaced_method_of_calling(name):
+    layer, x, y = Gate(), torch.randn(3, 4), torch.randn(3, 4)
+    compiled, wanted = warm(layer, x, y), layer(x, y)
+    assert python_calls(compiled.__call__, x, y) == ["__call__", "is_dynamo_compiling"]  # as `generate` calls it
+    for cls in (Gate, type(compiled), nn.Module):
+        old = getattr(cls, name)
+        with mock.patch.object(cls, name, lambda *args, old=old: old(*args) + 1):
+            close([compiled(x, y) for _ in range(3)], [wanted + 1] * 3)
+        close(compiled(x, y), wanted)
+        assert python_calls(compiled, x, y) == []
+    assert counts() == (1, 1)
 
 
 @torch.no_grad()

@@ -114,7 +114,8 @@ def _lending(modules: list[nn.Module], name: str, function: Any) -> Iterator[Non
 def _call(*args: Any, **kwargs: Any) -> Any:
     module = torch_api.module_being_called()
     state, plainly = vars(module), getattr(module, torch_api.PLAIN_CALL)
-    if not (any(torch_api.GLOBAL_HOOKS) or any(map(state.get, torch_api.OWN_HOOK_NAMES)) or "forward" in state):
+    is_replaced = "forward" in state or getattr(plainly, "__func__", None) is not torch_api.plain_call
+    if not (is_replaced or any(torch_api.GLOBAL_HOOKS) or any(map(state.get, torch_api.OWN_HOOK_NAMES))):
         return _forward(module, *args, **kwargs)
     with _lending([module], "forward", functools.partial(_forward, module)):  # its hooks stay Python, around that
         return plainly(*args, **kwargs)

@@ -42,6 +42,9 @@ OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"), _f
 
 # `Module.__call__` goes to the first of these attributes, unless it is None, and otherwise to the second.
 COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
+# Torch's own methods on the way to `forward`. A program may replace either.
+module_call, plain_call = _find("nn.Module._wrapped_call_impl"), _find(f"nn.Module.{PLAIN_CALL}")
+CALL_METHODS = ("__call__", module_call), (PLAIN_CALL, plain_call)
 COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns for a module
 OWN_HOOK_NAMES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOK_NAMES = [f"_global{name}" for name in OWN_HOOK_NAMES]

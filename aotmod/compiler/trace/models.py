@@ -166,7 +166,7 @@ _MODELS: dict[int, Callable[..., Any]] = {
     id(torch.Tensor.requires_grad_): leaves.require,
     id(torch.func.jvp): transforms.jvp,
     id(torch.func.vjp): transforms.vjp,
-    id(torch.nn.Module.__call__): _call_module,
+    id(runtime_api.module_call): _call_module,
     id(torch.Size): _make_size,
     id(round): _round,
     id(torch.device.__enter__): lambda r, device: r.devices.append(device) or device,

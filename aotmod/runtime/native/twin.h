@@ -1,10 +1,18 @@
 // The native `__call__` of a twin's class. With no hook to run it goes past `Module.__call__` and `forward`, straight to
-// what the site has for a hit. All else is left to the `__call__` in twin.py.
+// what the site has for a hit. All else is left to `slowly` in twin.py.
 namespace aotmod {
 
 struct TwinClass {
-  ternaryfunc slowly;
-  PyObject *base, *calls, *detours, *miss;  // the class's own `__call__` keeps these alive
+  PyObject *slowly, *base, *calls, *detours, *skipped, *miss;  // the class's own `__call__` keeps these alive
+
+  PyObject* find(PyObject* name) const { return _PyType_Lookup(reinterpret_cast<PyTypeObject*>(base), name); }
+  bool skips_only_torchs() const {
+    return std::all_of(items(skipped).begin(), items(skipped).end(), [&](PyObject* pair) { return find(items(pair)[0]) == items(pair)[1]; });
+  }
+  PyObject* call_slowly(PyObject* self, PyObject* args, PyObject* kwargs) const {
+    Owned bound = Owned::steal(PyMethod_New(slowly, self));
+    return bound ? PyObject_Call(bound, args, kwargs) : nullptr;
+  }
 };
 
 // An entry is replaced before a new class at its address can come to use it.
@@ -31,20 +39,23 @@ inline PyObject* call_shortcut(PyObject* capsule, PyObject* const* call, Py_ssiz
 inline PyObject* call_twin(PyObject* self, PyObject* args, PyObject* kwargs) {
   static PyObject* forward = PyUnicode_InternFromString("forward");
   const TwinClass twin = twin_classes.find(Py_TYPE(self))->second;
-  Owned fn(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(twin.base), forward));
+  Owned fn(twin.find(forward));
   Owned key = Owned::steal(PyLong_FromVoidPtr(self)), hit(key ? PyDict_GetItem(twin.calls, key) : nullptr);
-  if (!hit || !fn || !PyFunction_Check(fn.get()) || has_detour(self, twin.detours)) return twin.slowly(self, args, kwargs);
+  if (!hit || !fn || !PyFunction_Check(fn.get()) || !twin.skips_only_torchs() || has_detour(self, twin.detours)) {
+    return twin.call_slowly(self, args, kwargs);
+  }
   bool is_native = PyCFunction_Check(hit.get()) && PyCFunction_GET_FUNCTION(hit.get()) == PyCFunction(call_shortcut);
   Owned named = kwargs || is_native ? Owned(kwargs) : Owned::steal(PyDict_New());
   PyObject* call[] = {fn, self, args, named};
   PyObject* result = is_native ? call_shortcut(PyCFunction_GET_SELF(hit.get()), call, 4) : named ? PyObject_Vectorcall(hit, call, 4, nullptr) : nullptr;
-  return result == twin.miss ? (Py_DECREF(result), twin.slowly(self, args, kwargs)) : result;
+  return result == twin.miss ? (Py_DECREF(result), twin.call_slowly(self, args, kwargs)) : result;
 }
 
-// (class, base, calls, detours, MISS). Only the slot changes, so Dynamo still finds a `__call__` that it can read.
+// (class, the fields of a TwinClass). Only the slot changes, so Dynamo still finds a `__call__` that it can read.
 inline PyObject* take_over_call(PyObject*, PyObject* const* args, Py_ssize_t) {
   auto* type = reinterpret_cast<PyTypeObject*>(args[0]);
-  if (type->tp_call != call_twin) twin_classes[type] = {std::exchange(type->tp_call, call_twin), args[1], args[2], args[3], args[4]};
+  twin_classes[type] = {args[1], args[2], args[3], args[4], args[5], args[6]};
+  type->tp_call = call_twin;
   Py_RETURN_NONE;
 }
 
