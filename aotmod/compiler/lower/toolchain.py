@@ -39,7 +39,7 @@ class Toolchain:
     def __init__(self, compiler: str) -> None:
         self._compiler, self._folder = compiler, codegen.scratch_folder() / "aotmod"
         self._folder.mkdir(exist_ok=True)
-        self.support = self.extension("support.cpp")
+        self.support = self.extension("support.cpp", "-O2")  # a cold start waits for it, and -O3 takes a quarter longer
         self._command, self._made = codegen.cpp_command("main.cpp", links_torch=False)
         self._needs = [self._precompile(), *([self._stand_in_for_torch()] if sys.platform == "linux" else [])]
 
