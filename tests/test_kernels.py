@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aotmod.compiler.lower.statements import dtype_code
-from aotmod.compiler.lower.toolchain import Toolchain
+from aotmod.compiler.lower.toolchain import SUPPORT, Toolchain
 from aotmod.compiler.torch_api import codegen
 from aotmod.runtime.native import loader
 from aotmod.store import fingerprint
@@ -37,7 +37,7 @@ def kernels(request, tmp_path_factory):
             request.param == "avx512",
             request.param == "avx2",
         )
-        support = loader._extension("aotmod_support", tools.extension("support.cpp").result().read_bytes())
+        support = loader._extension("aotmod_support", tools.extension(*SUPPORT).result().read_bytes())
     path = tmp_path_factory.mktemp("kernels") / "kernels.so"
     headers = Path(loader.__file__).parent
     subprocess.run(
