@@ -110,6 +110,8 @@ class _Method:
 
             @functools.wraps(function)
             def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if children.is_inside(module):  # as for each token of `generate`
+                    return function(module, *args, **kwargs)
                 call = functools.partial(function, module, *args, **kwargs)
                 return children.run_inside(module, self.site.child_site, False, call)
 

@@ -6,7 +6,6 @@ torch lets a compiler take ``Module.__call__``. What it leads to runs eagerly in
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import contextvars
 import functools
@@ -31,7 +30,7 @@ class _Scope(NamedTuple):
 
 _NO_SCOPE = _Scope({}, False, lambda function: function())
 _scope = contextvars.ContextVar("children", default=_NO_SCOPE)
-_loans: collections.Counter[tuple[int, str]] = collections.Counter()
+_loans: dict[tuple[int, str], int] = {}
 _lock = threading.RLock()
 
 
@@ -53,6 +52,10 @@ def run_inside(module: nn.Module, site_of: Callable[[type], Any], warned: bool, 
         _scope.reset(token)
 
 
+def is_inside(module: nn.Module) -> bool:
+    return id(module) in _scope.get().sites
+
+
 def is_excused(module: Any) -> bool:
     """Whether it is only compiled for the sake of a module that has had its warning."""
     scope = _scope.get()
@@ -61,13 +64,20 @@ def is_excused(module: Any) -> bool:
 
 def _descendants(root: nn.Module, site_of: Callable[[type], Any]) -> tuple[dict[int, Any], list[nn.Module]]:
     sites: dict[int, Any] = {id(root): None}
+    classes: dict[type, tuple[bool, bool]] = {}  # a model has many modules, but of few classes
     lent, pending = [], [root]
     while pending:
         for child in pending.pop()._modules.values():
-            if child is None or id(child) in sites or _is_compiled(child):
+            if child is None or id(child) in sites:
+                continue
+            if (cls := type(child)) not in classes:
+                classes[cls] = _is_ours(cls), _has_python_forward(cls)
+            is_ours, has_forward = classes[cls]
+            if is_ours or _is_compiled_by_torch(child):
                 continue
             pending.append(child)
-            sites[id(child)] = site = site_of(type(child)) if _gains(child) else None
+            gains = has_forward and (child._parameters or not is_torchs_leaf(child))  # an activation does not, alone
+            sites[id(child)] = site = site_of(cls) if gains else None
             if site:
                 lent.append(child)
                 if id(child) not in site.callees:
@@ -75,30 +85,25 @@ def _descendants(root: nn.Module, site_of: Callable[[type], Any]) -> tuple[dict[
     return sites, lent
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    """By the user, with aotmod or with torch."""
-    compiler = getattr(getattr(type(module), "forward"), "__globals__", {}).get("__name__")  # noqa: B009
-    is_ours = hasattr(type(module), "__aotmod_site__") or compiler == "aotmod.twin"
-    return (
-        is_ours
-        or vars(module).get(torch_api.COMPILED_CALL) not in (None, _call)
-        or torch_api.COMPILED_CHILD in module._modules
-    )
+def _is_ours(cls: Any) -> bool:
+    """Whether the user has compiled it with aotmod."""
+    return hasattr(cls, "__aotmod_site__") or getattr(cls.forward, "__globals__", {}).get("__name__") == "aotmod.twin"
 
 
-def _gains(module: nn.Module) -> bool:
-    """An activation gains nothing alone."""
-    forward = lookup(type(module), "forward")
-    if type(forward) is not types.FunctionType or forward is nn.Module.forward:
-        return False
-    return not is_torchs_leaf(module) or bool(module._parameters)
+def _is_compiled_by_torch(module: nn.Module) -> bool:
+    return vars(module).get(torch_api.COMPILED_CALL) not in (None, _call) or torch_api.COMPILED_CHILD in module._modules
+
+
+def _has_python_forward(cls: type) -> bool:
+    forward = lookup(cls, "forward")
+    return type(forward) is types.FunctionType and forward is not nn.Module.forward
 
 
 @contextlib.contextmanager
 def _lending(modules: list[nn.Module], name: str, function: Any) -> Iterator[None]:
     with _lock:
         for module in modules:
-            _loans[id(module), name] += 1
+            _loans[id(module), name] = _loans.get((id(module), name), 0) + 1
             vars(module).setdefault(name, function)
     try:
         yield

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import itertools
 import sys
 import types
 from collections.abc import Sequence
@@ -156,13 +155,15 @@ def context(variable: Any) -> Any:
 
 def builtin_base(cls: type) -> Any:
     """The nearest base class that is written in C: it says how instances store their contents."""
-    return next(itertools.filterfalse(is_python_class, cls.__mro__))
+    for base in cls.__mro__:
+        if not is_python_class(base):
+            break
+    return base
 
 
 def is_python_class(cls: type) -> bool:
     heap, immutable = 1 << 9, 1 << 8
-    native = type(cls.__dict__.get("__new__")) is type(len)
-    return bool(cls.__flags__ & heap) and not cls.__flags__ & immutable and not native
+    return cls.__flags__ & (heap | immutable) == heap and type(cls.__dict__.get("__new__")) is not type(len)
 
 
 def contents(container: Any) -> tuple[Any, ...]:

@@ -114,6 +114,13 @@ def _fits(tensor: Any, read: TensorRead) -> bool:
     return kind == (spec.dtype, spec.device) and read.requires_grad in (None, tensor.requires_grad)
 
 
+def alike(*tensors: torch.Tensor) -> bool:
+    """Whether all have the same sizes, and the same strides where a size is not 1."""
+    if loader.support:
+        return loader.support.alike(*tensors)
+    return len({tuple((size, size != 1 and step) for size, step in zip(t.shape, t.stride())) for t in tensors}) == 1
+
+
 def overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Whether a tensor that is updated in place may share memory with another input."""
     if loader.support:

@@ -129,9 +129,14 @@ class GuardWriter:
             yield f"if not (tensors_match({', '.join(names)}) or admit_tensors({', '.join(names)})): return MISS"
         for symbol, (index, source, dim) in plan.symbols.items():
             yield f"{symbol} = {self.names[index]}" + ("" if source == "value" else f".{source}({dim})")
-        for name, tensor in zip(names, plan.tensors):
-            size, stride = tensor.spec.size, tensor.spec.stride
-            own = [plan.symbols.get(str(n)) == [tensor.read, "size", dim] for dim, n in enumerate(size)]
+        layouts = collections.defaultdict(list)  # all layers of a cache have the same
+        for tensor in plan.tensors:
+            layouts[tuple(tensor.spec.size), tuple(tensor.spec.stride)].append(tensor.read)
+        for (size, stride), reads in layouts.items():
+            name = self.names[reads[0]]
+            if reads[1:] and any(isinstance(n, str) for n in size + stride):
+                yield f"if not alike({', '.join(self.names[read] for read in reads)}): return MISS"
+            own = [plan.symbols.get(str(n)) == [reads[0], "size", dim] for dim, n in enumerate(size)]
             if any(isinstance(n, str) and not defined_here for n, defined_here in zip(size, own)):
                 yield f"if {name}.shape != {as_tuple(size)}: return MISS"
             loose = [

@@ -18,7 +18,7 @@ from ..run.chain import Chain, renumbered, within
 from ..run.links import OffPath, scalar
 from ..source import SIZE_NAMES, accepts, as_tuple, attempt, function_source, identifier, run_source
 from . import effect_source, held, shortcut
-from .checks import Learner, overlap
+from .checks import Learner, alike, overlap
 from .gather import Gather
 from .guard_source import STEP_HELPERS, GuardWriter
 
@@ -46,7 +46,8 @@ class Variant:
         self.forget: Callable[[int], None] = lambda owner: None
         self._namespace: dict[str, Any] = {
             **{**STEP_HELPERS, **effect_source.HELPERS, **torch_api.NAMESPACE, **SIZE_NAMES},
-            **{"MISS": MISS, "objects": plan.objects, "differs": differs, "overlap": overlap, "scalar": scalar},
+            **{"MISS": MISS, "objects": plan.objects, "differs": differs, "scalar": scalar},
+            **{"alike": alike, "overlap": overlap},
             "function_mode_count": torch_api.function_mode_count,
             "dispatch_mode_count": torch_api.dispatch_mode_count,
             **{"OffPath": OffPath, "ERRORS": _ERRORS},

@@ -96,6 +96,19 @@ PyObject* overlap(PyObject*, Args args, Py_ssize_t) {
   });
 }
 
+// (first, *others) -> as `alike` in runtime/call/checks.py
+PyObject* alike(PyObject*, Args args, Py_ssize_t count) {
+  return raising([&] {
+    c10::IntArrayRef size = unpack(args[0]).sizes(), stride = unpack(args[0]).strides();
+    return PyBool_FromLong(std::all_of(args + 1, args + count, [&](PyObject* item) {
+      const at::TensorBase& t = unpack(item);
+      bool same = t.sizes() == size;
+      for (size_t dim = 0; same && dim < size.size(); dim++) same = size[dim] == 1 || t.strides()[dim] == stride[dim];
+      return same;
+    }));
+  });
+}
+
 PyObject* impl_address(PyObject*, PyObject* tensor) {
   return PyLong_FromVoidPtr(reinterpret_cast<PythonTensor*>(tensor)->tensor.unsafeGetTensorImpl());
 }
@@ -110,6 +123,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"run_loop", PyCFunction(aotmod::run_loop), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
                                   {"overlap", PyCFunction(aotmod::overlap), METH_FASTCALL, nullptr},
+                                  {"alike", PyCFunction(aotmod::alike), METH_FASTCALL, nullptr},
                                   {"impl_address", aotmod::impl_address, METH_O, nullptr},
                                   {nullptr, nullptr, 0, nullptr}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "aotmod_support", nullptr, -1, methods};
