@@ -25,6 +25,27 @@ def test_a_stack_trains_over_sixty_shapes(dynamic, backend, builds):
     assert counts() == (builds, builds)
 
 
+def test_each_of_several_tensors_with_one_symbolic_layout_is_guarded(backend, monkeypatch):
+    if backend == "aten":
+        monkeypatch.setattr(aotmod.runtime.native.loader, "support", None)
+
+    def total(a, b, c):
+        return a + b + c
+
+    compiled, new = compile(total, dynamic=True, backend=backend), torch.randn
+    for last, traces in (
+        (new(1, 3, 5), 1),
+        (new(1, 4, 6), 1),
+        (new(4, 1, 6).transpose(0, 1), 1),  # only the stride of the size 1 differs
+        (new(1, 4, 9)[..., :6], 2),
+    ):
+        first, second = new(last.shape), new(last.shape)
+        close(compiled(first, second, last), total(first, second, last))
+        assert counts()[0] == traces
+    with pytest.raises(RuntimeError, match="must match"):
+        compiled(new(1, 4, 6), new(1, 4, 6), new(1, 2, 6))
+
+
 def test_a_position_becomes_symbolic(backend):
     def window(x, position):
         return x[position : position + 2] * position
