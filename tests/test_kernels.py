@@ -91,6 +91,18 @@ def test_products(kernels, seed, dtype):
     make.check(out, alpha * a @ b + beta * bias, abs(alpha) * a.abs() @ b.abs() + beta * bias.abs())
 
 
+@settings(max_examples=100)
+@given(SEEDS, DTYPES)
+def test_one_row_by_a_small_dense_weight(kernels, seed, dtype):
+    make = Maker(seed, dtype)
+    k, n = (make.choice([4, 8, 16, 17, 24, 48, 128, 256]) for _ in range(2))
+    a, b = make.random_tensor(1, k), make.random_tensor(k, n, dense=True, order=[1, 0])
+    out, bias, beta = make.empty(1, n), make.random_tensor(n), make.choice([0, 3])
+    kernels.matmul([dtype_code(str(dtype)), 1, beta, out, a, b, bias])
+    a, b, bias = a.double(), b.double(), bias.double()
+    make.check(out, a @ b + beta * bias, a.abs() @ b.abs() + beta * bias.abs())
+
+
 @settings(max_examples=200)
 @given(SEEDS, DTYPES)
 def test_convolutions(kernels, seed, dtype):

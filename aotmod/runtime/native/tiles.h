@@ -99,9 +99,24 @@ void by_dots_of(const Product p) {
   if (rest) round(C * gap, rest, rest, W);
 }
 
+// One row by a small matrix, whose streams would end before they gain speed. It is fetched in order, a page ahead.
+inline void by_neighbours(const Product p) {
+  const char* ahead = p.b.data + 4096;
+  for (int64_t j = 0; j < p.c.columns; j += W) {
+    Floats sums[W] = {};
+    for (int64_t k = 0; k < p.a.columns; k += W) {
+      UNROLLED for (int line = 0; line < W * W / 16; line++, ahead += 64) __builtin_prefetch(ahead);
+      UNROLLED for (int n = 0; n < W; n++) sums[n] += load(p.a.at(0) + k) * load(p.b.at(0, j + n) + k);
+    }
+    p.finish(0, j, totals(sums), W);
+  }
+}
+
 inline void by_dots(Product p) {
   Memory memory;
   p.a = (p.b.type == Type::BFloat16 ? evens_first : float_rows)(p.a, memory);
+  const bool is_whole = p.b.is_float() && p.b.rows % W == 0 && p.b.columns % W == 0 && p.b.column_step == p.b.rows;
+  if (is_whole && p.c.rows == 1 && p.work() <= (1 << 16)) return by_neighbours(p);
   p.b.with_type([&](auto zero) {
     using T = decltype(zero);
     const bool by_twos = p.c.rows == 2 || (p.b.is_float() && p.c.rows > 4 && p.c.rows <= 6);  // each pass converts b again
