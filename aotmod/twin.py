@@ -102,17 +102,10 @@ class _Method:
         self.replaced: list[Any] = []
         self._wrapper: Any = None
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._owner = owner
-
     def __get__(self, twin: Any, cls: Any = None) -> Any:
-        if twin is None or is_dynamo_compiling():
-            stored = lookup(self.base, self.name)
-            return stored.__get__(twin, self.base) if hasattr(stored, "__get__") else stored
-        bound = getattr(super(self._owner, twin), self.name)
-        function = bound.__func__ if type(bound) is types.MethodType and bound.__self__ is twin else None
-        if not isinstance(function, types.FunctionType):
-            return bound
+        function = lookup(self.base, self.name)
+        if twin is None or type(function) is not types.FunctionType or is_dynamo_compiling():
+            return function.__get__(twin, self.base) if hasattr(function, "__get__") else function
         if self._wrapper is None or self._wrapper.__wrapped__ is not function:
 
             @functools.wraps(function)

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aotmod.compiler.lower.statements import dtype_code
-from aotmod.compiler.lower.toolchain import SUPPORT, Toolchain
+from aotmod.compiler.lower.toolchain import SUPPORT_RECIPE, Toolchain
 from aotmod.compiler.torch_api import codegen
 from aotmod.runtime.native import loader
 from aotmod.store import fingerprint
@@ -37,7 +37,7 @@ def kernels(request, tmp_path_factory):
             request.param == "avx512",
             request.param == "avx2",
         )
-        support = loader._extension("aotmod_support", tools.extension(*SUPPORT).result().read_bytes())
+        support = loader._extension("aotmod_support", tools.extension(*SUPPORT_RECIPE).result().read_bytes())
     path = tmp_path_factory.mktemp("kernels") / "kernels.so"
     headers = Path(loader.__file__).parent
     subprocess.run(
@@ -78,6 +78,13 @@ class Maker:
         assert int((~torch.tensor([], dtype=self.dtype).set_(got.untyped_storage()).isnan()).sum()) == got.numel()
 
 
+def check_product(kernels, make, out, a, b, bias):
+    alpha, beta = make.choice([1, 1, -2]), make.choice([0, 1, 3])
+    kernels.matmul([dtype_code(str(make.dtype)), alpha, beta, out, a, b, bias])
+    a, b, bias = a.double(), b.double(), bias.double()
+    make.check(out, alpha * a @ b + beta * bias, abs(alpha) * a.abs() @ b.abs() + beta * bias.abs())
+
+
 @settings(max_examples=400)
 @given(SEEDS, DTYPES)
 def test_products(kernels, seed, dtype):
@@ -85,10 +92,7 @@ def test_products(kernels, seed, dtype):
     batch, m, k, n = make.choice([(), (), (1,), (3,)]), make.size(130, 300), make.size(0, 257, 700), make.size(200, 515)
     a, b, out = make.random_tensor(*batch, m, k), make.random_tensor(*batch, k, n), make.empty(*batch, m, n)
     bias = make.random_tensor(*make.choice([(n,), (1, n), (m, 1), (*batch, m, n)]))
-    alpha, beta = make.choice([1, 1, -2]), make.choice([0, 1, 3])
-    kernels.matmul([dtype_code(str(dtype)), alpha, beta, out, a, b, bias])
-    a, b, bias = a.double(), b.double(), bias.double()
-    make.check(out, alpha * a @ b + beta * bias, abs(alpha) * a.abs() @ b.abs() + beta * bias.abs())
+    check_product(kernels, make, out, a, b, bias)
 
 
 @settings(max_examples=100)
@@ -97,10 +101,7 @@ def test_one_row_by_a_small_dense_weight(kernels, seed, dtype):
     make = Maker(seed, dtype)
     k, n = (make.choice([4, 8, 16, 17, 24, 48, 128, 256]) for _ in range(2))
     a, b = make.random_tensor(1, k), make.random_tensor(k, n, dense=True, order=[1, 0])
-    out, bias, beta = make.empty(1, n), make.random_tensor(n), make.choice([0, 3])
-    kernels.matmul([dtype_code(str(dtype)), 1, beta, out, a, b, bias])
-    a, b, bias = a.double(), b.double(), bias.double()
-    make.check(out, a @ b + beta * bias, a.abs() @ b.abs() + beta * bias.abs())
+    check_product(kernels, make, make.empty(1, n), a, b, make.random_tensor(n))
 
 
 @settings(max_examples=200)

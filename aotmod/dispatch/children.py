@@ -35,11 +35,10 @@ _lock = threading.RLock()
 
 
 def run_inside(module: nn.Module, site_of: Callable[[type], Any], warned: bool, function: Callable[[], Any]) -> Any:
-    around = _scope.get()
-    is_known = id(module) in around.sites
-    if not module._modules or (is_known and around.warned >= warned):
+    if not module._modules or is_inside(module, warned):
         return function()
-    sites, lent = ({}, []) if is_known else _descendants(module, site_of)
+    around = _scope.get()
+    sites, lent = ({}, []) if is_inside(module) else _descendants(module, site_of)
 
     def again(later: Callable[[], Any]) -> Any:
         return around.again(lambda: run_inside(module, site_of, warned, later))
@@ -52,8 +51,9 @@ def run_inside(module: nn.Module, site_of: Callable[[type], Any], warned: bool, 
         _scope.reset(token)
 
 
-def is_inside(module: nn.Module) -> bool:
-    return id(module) in _scope.get().sites
+def is_inside(module: nn.Module, warned: bool = False) -> bool:
+    scope = _scope.get()
+    return id(module) in scope.sites and scope.warned >= warned
 
 
 def is_excused(module: Any) -> bool:

@@ -17,7 +17,7 @@ from ...plan.constants import digest
 from ...runtime.native import loader
 from ..torch_api import codegen
 
-SUPPORT = "support.cpp", "-O2"  # a cold start waits for it, and -O3 takes a quarter longer
+SUPPORT_RECIPE = "support.cpp", "-O2"  # a cold start waits for it, and -O3 takes a quarter longer
 _started: dict[Path, Future[Path]] = {}
 
 if hasattr(os, "register_at_fork"):
@@ -40,7 +40,7 @@ class Toolchain:
     def __init__(self, compiler: str) -> None:
         self._compiler, self._folder = compiler, codegen.scratch_folder() / "aotmod"
         self._folder.mkdir(exist_ok=True)
-        self.support = self.extension(*SUPPORT)
+        self.support = self.extension(*SUPPORT_RECIPE)
         self._command, self._made = codegen.cpp_command("main.cpp", links_torch=False)
         self._needs = [self._precompile(), *([self._stand_in_for_torch()] if sys.platform == "linux" else [])]
 
