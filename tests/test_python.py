@@ -228,6 +228,28 @@ def test_a_refusal_cannot_be_caught():
         on_machine(stubborn)
 
 
+def test_arguments_that_only_the_real_builtin_takes_end_the_run():
+    def forgiving():
+        try:
+            return collections.OrderedDict.fromkeys(iterable="ab")
+        except TypeError:
+            return None
+
+    assert forgiving()
+    with pytest.raises(TypeError):
+        on_machine(forgiving)
+
+
+def test_a_wrong_call_of_the_users_own_function_can_be_caught():
+    def retrying(function):
+        try:
+            return function(1, 2)
+        except TypeError:
+            return function(1)
+
+    assert on_machine(retrying, lambda a: a + 1) == 2
+
+
 def test_code_with_no_rule_is_refused():
     async def waiting(other):
         await other

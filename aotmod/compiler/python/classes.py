@@ -94,7 +94,7 @@ def _call_static(m: Machine, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _make_reference(m: Machine, obj: Any, callback: Any = None) -> Any:
     if callback is not None:
         m.refuse("makes a weak reference with a callback")
-    return weakref.ref(obj)
+    return weakref.ref(m.host.fix(obj))
 
 
 @models.of(weakref.ref.__call__)

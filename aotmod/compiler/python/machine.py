@@ -93,7 +93,9 @@ class Machine:
         if model := self.model(callee):
             if self.overlay.has_texts and not _takes_texts(callee, args):
                 args, kwargs = tuple(map(self._fixed, args)), {name: self._fixed(v) for name, v in kwargs.items()}
-            return model(self, *args, **kwargs)
+            return self._in_its_place(model, (self, *args), kwargs)
+        if kind is types.FunctionType and callee.__globals__.get("__name__") == DEFINITIONS:
+            return self._in_its_place(self.rewritten(callee), args, kwargs)
         if kind is types.FunctionType:
             result = self.host.take_over(callee, args, kwargs)
             return self.rewritten(callee)(*args, **kwargs) if result is MISSING else result
@@ -107,6 +109,15 @@ class Machine:
         if type(method) is types.WrapperDescriptorType and not self.model(method):
             self.refuse_call(callee, args)
         return self.call_method(method, callee, *args, **kwargs)
+
+    def _in_its_place(self, ours: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The real callee may take arguments that ours does not, so no ``except`` may act on that error."""
+        try:
+            return ours(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:
+                self.course.end(error)
+            raise
 
     def _fixed(self, value: Any) -> Any:
         return str(value) if type(value) is Text else value
