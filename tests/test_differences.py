@@ -19,9 +19,10 @@ def test_fused_kernels_round_differently():
     assert chain(x).eq(0).all() and compile(chain, backend="inductor")(x).eq(0.25).all()
 
 
-def test_an_unused_random_number_is_not_drawn():
+def test_an_unused_result_is_not_computed():
     def noisy(x):
         torch.rand(3)
+        x[x.long() + 5]
         return x + 1
 
     state = torch.get_rng_state()

@@ -137,6 +137,14 @@ def updated_arguments(op: Any) -> list[str]:
     return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
 
 
+def updated_values(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments whose elements it writes to."""
+    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    given = arguments_by_name(op, args, kwargs)
+    return [given[name] for name in updated_arguments(op)]
+
+
 def dense_kernel(op: Any) -> Callable[..., Any]:
     """What a higher-order operator does on real tensors."""
     return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]

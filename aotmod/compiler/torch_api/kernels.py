@@ -1,7 +1,9 @@
-"""Fake kernels in place of those of torch's that refuse what the real kernel takes."""
+"""Fake kernels in place of those of torch's that refuse what the real kernel takes, or copy what it hands back."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +11,27 @@ from torch._C import DispatchKey
 
 from .isolation import is_ours
 
-_GROUPED = torch.ops.aten._grouped_mm.default
-_torchs = _GROUPED.py_kernels[DispatchKey.Meta]
+
+def _replace(op: Any, kernel: Callable[..., Any], *keys: DispatchKey) -> None:
+    """The kernel gets torch's own as its first argument."""
+    op.py_kernels.update({key: functools.partial(kernel, op.py_kernels[key]) for key in keys})
+    op._dispatch_cache.clear()
 
 
-def _grouped_product(a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _grouped_product(torchs: Any, a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """torch's own knows bfloat16 alone."""
     if not is_ours() or a.dtype is not b.dtype or a.dtype not in (torch.float32, torch.float16):
-        return _torchs(a, b, *args, **kwargs)
+        return torchs(a, b, *args, **kwargs)
     offsets = args[0] if args else kwargs.get("offs")
     torch._check((offsets is None) == (a.dim() == b.dim() == 3) and {a.dim(), b.dim()} <= {2, 3})
     groups = [offsets.shape[0] if a.dim() == 2 else a.shape[0]] * (a.dim() == b.dim())  # type: ignore[union-attr]
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
 
 
-_GROUPED.py_kernels[DispatchKey.Meta] = _grouped_product
-_GROUPED._dispatch_cache.clear()
+def _dropout(torchs: Any, input: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
+    """When it drops nothing, an update of its result must reach its input."""
+    return input if is_ours() and not (train and p != 0) else torchs(input, p, train)
+
+
+_replace(torch.ops.aten._grouped_mm.default, _grouped_product, DispatchKey.Meta)
+_replace(torch.ops.aten.dropout.default, _dropout, DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)

@@ -19,6 +19,7 @@ from ..torch_api import fakes, fx
 from .choices import Choices, Restart
 from .inputs import Input
 from .nodes import Saves
+from .overlaps import Overlaps
 from .pieces import Linked, Pieces
 from .scalars import Scalar, literal, value_of
 from .shapes import History, Shapes
@@ -88,7 +89,7 @@ class Recording:
         self.generators: States = {}  # that links draw from, as they are after those draws
         self.last_read: Any = None  # the tensor whose value an operator last asked for
         self._nodes = 0
-        self._counting = fakes.Counting(self._count, self._note)
+        self._counting = fakes.Counting(self._count, self._note, Overlaps(machine.course).note)
 
     def release(self) -> None:
         """Let go of the user's objects now. The recording itself is in cycles, and in torch's caches."""
