@@ -102,6 +102,12 @@ def test_a_stacks_container_is_not_shared():
     assert len(compiled) == 2
 
 
+def test_indexing_by_a_0d_tensor_returns_a_copy():
+    x = torch.ones(2, 3)
+    compile(lambda x, t: x[t])(x, torch.tensor(1)).zero_()
+    assert x.all() and counts() == (1, 1)
+
+
 def test_the_inside_of_an_operator_is_taken_on_trust(monkeypatch):
     compiled, x = compile(nn.Softsign()), torch.ones(2)
     wanted = compiled(x)

@@ -53,6 +53,7 @@ def test_updates_that_only_look_alike_are_compiled(backend):
         x[:2] += x[2:]
         square[:, 0] += square[:, 1]
         square[:] += square
+        F.channel_shuffle(square[None], 1).zero_()
         x.unsafe_chunk(2)[1].neg_()
         torch.unsafe_split(x, 3)[0].add_(1)
         return repeated.clone().add_(1)

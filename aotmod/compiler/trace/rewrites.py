@@ -19,6 +19,8 @@ def traceable(func: Any, name: str) -> Callable[..., Any]:
         return _max_pool1d
     if func is torch.lstm:
         return _lstm
+    if func is torch.channel_shuffle:  # with one group, its fake kernel gives a view
+        return lambda *args, **kwargs: func(*args, **kwargs).clone()
     if name in _UNDECLARED_VIEWS and func in (getattr(torch, name), getattr(torch.Tensor, name)):
         return getattr(torch.Tensor, name.removeprefix("unsafe_"))
     if any(func is known for known in _EXPANDING):
