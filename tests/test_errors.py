@@ -1,6 +1,7 @@
 """No check is optimised away, and an error leaves things as eager would."""
 
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -138,6 +139,19 @@ def test_a_power_that_has_no_modulus_raises(base, exponent):
     with pytest.raises(TypeError, match="pow"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         lenient(lambda x: (x + 1, pow(base, exponent, 5)))(torch.ones(2))
+
+
+def test_a_changing_number_takes_no_weak_reference():
+    def hold(x, value):
+        try:
+            return x + 1, weakref.ref(value)
+        except TypeError:
+            return x - 1, value
+
+    compiled = compile(hold)
+    for value in (3, 4):
+        close(compiled(torch.ones(2), value), hold(torch.ones(2), value))
+    assert counts()[1] == 1
 
 
 def test_pooling_takes_all_its_arguments_by_position():
