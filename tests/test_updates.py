@@ -99,9 +99,12 @@ class Updating(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::aotmod.EagerFallbackWarning")
 @pytest.mark.parametrize(
-    "view", [lambda x: F.dropout(x, 0.0), lambda x: x.expand(2, 8), lambda x: x.unfold(0, 2, 3)], ids=range(3)
+    "view, eager_calls",
+    [(lambda x: F.dropout(x, 0.0), 0), (lambda x: x.expand(2, 8), 2), (lambda x: x.unfold(0, 2, 3), 2)],
+    ids=["dropout", "expand", "unfold"],
 )
-def test_an_update_of_a_view_that_a_repeated_child_returns(view):
+def test_an_update_of_a_view_that_a_repeated_child_returns(view, eager_calls):
     compiled, eager = pair(Updating(view), strict=False)
     for _ in range(2):
         close(compiled(torch.arange(8.0)), eager(torch.arange(8.0)))
+    assert aotmod.stats().eager_calls == eager_calls
