@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, lenient, pair
+from helpers import close, compile, counts, is_fused, lenient, pair, same_training
 
 
 def outcome(function):
@@ -17,21 +17,91 @@ def outcome(function):
         return str(error)
 
 
-@pytest.mark.parametrize(
-    "update",
-    [
-        lambda x: x.expand(2, 4).zero_(),
-        lambda x: x.expand(2, 4).mul_(2),
-        lambda x: x.expand(2, 4).detach().unbind()[1].fill_(torch.inf).fill_(1),
-        lambda x: torch.broadcast_tensors(x, x[:, None])[0].fill_(2),
-        lambda x: torch._foreach_zero_([x.expand(2, 4)]),
-        lambda x: x.unfold(0, 2, 3).add_(2),
-        lambda x: x.as_strided((2, 2), (1, 1))[:, 1].add_(2),
-        lambda x: x[1:].add_(x[:-1]),
-        lambda x: x.view(2, 2).add_(x.view(2, 2).t()),
-        lambda x: x.div_(x[1]),
-    ],
-    ids=lambda update: f"line{update.__code__.co_firstlineno}",
+def each(*updates):
+    return pytest.mark.parametrize("update", updates, ids=lambda update: f"line{update.__code__.co_firstlineno}")
+
+
+def pairs(x):
+    return torch.view_as_complex(x.view(2, 2))
+
+
+@each(
+    lambda x: x.expand(2, 4).zero_(),
+    lambda x: x.expand(2, 4)[0].add_(1),
+    lambda x: x.expand(2, 4).detach().unbind()[1].fill_(torch.inf).fill_(1),
+    lambda x: x.expand(2, 4)[0].unsqueeze_(0)[:, 1:].neg_(),
+    lambda x: x.expand(2, 4)[0].view(torch.int32).add_(1).clone(),
+    lambda x: x[1].expand(3)[2].neg_(),
+    lambda x: x.view(2, 2).t().expand(3, 2, 2)[1].t().view(4)[1:3].neg_(),
+    lambda x: pairs(x).expand(3, 2)[1].conj().add_(1j).abs(),
+    lambda x: torch.broadcast_tensors(x, x[:, None])[0].fill_(2),
+    lambda x: torch.neg(x + 1, out=x.expand(2, 4)[1]),
+    lambda x: x.unfold(0, 2, 2)[0].add_(1),
+    lambda x: x.unfold(0, 2, 3).add_(2),
+    lambda x: x.unfold(0, 2, 1)[:, 1].add_(2),
+    lambda x: x.as_strided((2, 2), (1, 1))[:, 1].add_(2),
+    lambda x: x.as_strided((2, 2), (1, 1)).zero_(),
+    lambda x: x.fill_(x[1]),
+    lambda x: x.__setitem__(x > 2, x[1]),
+    lambda x: torch.ops.aten.unsafe_split.Tensor(x, 3)[0].add_(1),
+)
+def test_an_update_through_a_view_that_may_repeat_is_compiled(update):
+    assert outcome(compile(update)) == outcome(update)
+    assert counts() == (1, 1)
+
+
+def test_such_updates_take_any_size_offset_and_gaps(backend):
+    def update(x):
+        x.expand(3, *x.shape)[1, 1:].mul_(2)
+        x.unfold(0, 2, 3).add_(1)
+        return x + 0
+
+    compiled = compile(update, backend=backend)
+    for rows in (6, 9, 12):
+        got, wanted = torch.arange(rows * 4.0).view(rows, 4), torch.arange(rows * 4.0).view(rows, 4)
+        close((compiled(got[:, 1:]), got), (update(wanted[:, 1:]), wanted), 0)
+    assert counts() == (2, 2)
+    assert backend == "aten" or is_fused(compiled)
+
+
+def gates(x):
+    first, second = x.unsafe_chunk(2)
+    return first.sigmoid_() * second.tanh_()
+
+
+@each(
+    lambda x: x.expand(2, 4)[0].sigmoid_(),
+    lambda x: x.unfold(0, 2, 1)[:, 1].exp_(),
+    lambda x: x.as_strided((2, 2), (1, 1))[0].add_(2),
+    lambda x: torch.unsafe_split_with_sizes(x, [3, 1])[1].exp_(),
+    lambda x: sum(map(gates, x.unsafe_split(2))),
+    gates,
+)
+def test_such_updates_have_eagers_gradients(update):
+    def function(x):
+        hidden = x * 2
+        return update(hidden).sum() + hidden
+
+    same_training(compile(function), function, torch.randn(4, requires_grad=True))
+    assert counts()[0] == 1
+
+
+def test_parts_that_autograd_does_not_follow_stay_in_one_graph():
+    def function(x):
+        first, second = (x * 2).unsafe_chunk(2)
+        return first.sigmoid_() * 2 if second.exp_().sum() > 0 else x
+
+    with pytest.warns(aotmod.EagerFallbackWarning, match="unsafe_chunk"):
+        same_training(lenient(function), function, torch.randn(4, requires_grad=True))
+
+
+@each(
+    lambda x: x.expand(2, 4).view(torch.int16)[:, 1].zero_().clone(),
+    lambda x: x.as_strided((2, 2), (1, 1)).add_(2),
+    lambda x: x[1:].add_(x[:-1]),
+    lambda x: x.view(2, 2).add_(x.view(2, 2).t()),
+    lambda x: x.div_(x[1]),
+    lambda x: x.__setitem__(torch.tensor([0, 2]), x[1]),
 )
 def test_an_update_of_overlapping_memory_runs_eagerly(update):
     compiled = lenient(update)
@@ -39,9 +109,14 @@ def test_an_update_of_overlapping_memory_runs_eagerly(update):
         assert outcome(compiled) == outcome(update)
 
 
+@each(lambda x: x.expand(2, 4).mul_(2), lambda x: x.expand(2, 4).__setitem__((slice(None), 0), 5))
+def test_an_update_of_an_expanded_view_raises_where_eager_does(update):
+    assert outcome(compile(update)) == outcome(update)
+
+
 def test_an_update_of_an_expanded_input_runs_eagerly():
     x = torch.ones(4)
-    with pytest.warns(aotmod.EagerFallbackWarning, match="expanded"):
+    with pytest.warns(aotmod.EagerFallbackWarning, match="more than one element"):
         lenient(lambda y: y.zero_())(x.expand(2, 4))
     assert not x.any()
 
@@ -97,14 +172,13 @@ class Updating(nn.Module):
         return x
 
 
-@pytest.mark.filterwarnings("ignore::aotmod.EagerFallbackWarning")
 @pytest.mark.parametrize(
-    "view, eager_calls",
-    [(lambda x: F.dropout(x, 0.0), 0), (lambda x: x.expand(2, 8), 2), (lambda x: x.unfold(0, 2, 3), 2)],
+    "view",
+    [lambda x: F.dropout(x, 0.0), lambda x: x.expand(2, 8), lambda x: x.unfold(0, 2, 3)],
     ids=["dropout", "expand", "unfold"],
 )
-def test_an_update_of_a_view_that_a_repeated_child_returns(view, eager_calls):
-    compiled, eager = pair(Updating(view), strict=False)
+def test_an_update_of_a_view_that_a_repeated_child_returns(view):
+    compiled, eager = pair(Updating(view))
     for _ in range(2):
         close(compiled(torch.arange(8.0)), eager(torch.arange(8.0)))
-    assert aotmod.stats().eager_calls == eager_calls
+    assert aotmod.stats().eager_calls == 0

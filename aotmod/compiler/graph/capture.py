@@ -14,6 +14,7 @@ from ...runtime.source import symbol_names
 from ..torch_api import fx, symbolic
 from ..torch_api.symbolic import Symbols
 from . import portable, sealing
+from .updates import ExactUpdates
 
 
 class Captured(NamedTuple):
@@ -46,7 +47,7 @@ def capture(
         effects.symbols = args[:count]
         return tuple(function(*args[count:]))
 
-    with effects:
+    with effects, ExactUpdates():
         module, differentiable = fx.export_joint(run, [*symbols.values, *inputs], symbols)
     placeholders = module.graph.find_nodes(op="placeholder")[count:]
     primals, tangents = placeholders[: len(inputs)], placeholders[len(inputs) :]

@@ -41,16 +41,15 @@ class QuietMode(TorchDispatchMode):
 
 
 class Counting(QuietMode):
-    """Reports how many nodes each operator would add to a graph. ``before`` and ``after`` are told of each."""
+    """Reports how many nodes each operator would add to a graph. ``before`` is told of each."""
 
-    def __init__(self, add: Callable[[int], None], before: Callable[..., None], after: Callable[..., None]) -> None:
+    def __init__(self, add: Callable[[int], None], before: Callable[..., None]) -> None:
         super().__init__()
-        self._add, self._before, self._after = add, before, after
+        self._add, self._before = add, before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._before(func, args)
+        self._before(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
-        self._after(func, args, kwargs or {}, result)
         if func is not torch.ops.aten.detach.default:
             parts = result if isinstance(result, (tuple, list)) else ()
             self._add(sum(isinstance(part, torch.Tensor) for part in (result, *parts)))

@@ -52,6 +52,7 @@ class Choices:
     exact_counts: bool = False  # a count of 0 or 1 is a case of its own
     data_links: bool = False  # `.data` is taken by a link, since something is updated through it
     leaf_links: bool = False  # `requires_grad_` is a link, since a leaf is needed outside its stretch
+    hidden_views: bool = False  # autograd does not know the parts from `unsafe_chunk` as views
     remembered: set[int] = field(default_factory=set)  # the ids of memoised functions that must really be called
     changing: bool = False  # some argument's size has changed
     slots: set[str] = field(default_factory=set)  # ints that seem to index a container

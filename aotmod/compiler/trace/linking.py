@@ -109,6 +109,8 @@ class Linker:
             r.refuse(
                 "updates in place a tensor that it also has a view of, across a repeated layer or a read of a value"
             )
+        if not r.hidden_views.isdisjoint(storages):
+            r.refuse("updates a part from unsafe_chunk, across a read of a value", "Clone the part first.")
         copied = [index for index, storage in enumerate(storages) if stretch.updated.get(storage)]
         self._tracked.update(storages[index] for index in copied)
         with r.symbols.faking():

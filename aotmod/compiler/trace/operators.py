@@ -20,7 +20,7 @@ from ..python.course import MOVE_OUT, PASS_TENSORS
 from ..python.following import InnerReads
 from ..python.outside import is_value
 from ..torch_api import fakes, symbolic
-from . import between, operands, rewrites, settings, values
+from . import between, operands, rewrites, settings, splits, values
 from .recording import Recording
 from .scalars import Scalar
 from .tape import tensors_in
@@ -217,6 +217,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         function = rewrites.index_by_symbols
     if name in ("__getitem__", "__setitem__") and rewrites.scalar_index(args[1]) is not None:
         function = rewrites.index_by_scalar
+    if name.startswith("unsafe_") and function in splits.UNSAFE:
+        function = splits.traceable(r, function, next(tensors_in((args, kwargs))))
     function = rewrites.traceable(function, name)
     entry = functools.partial(_on_device, r.devices[-1], function) if r.devices else function
     try:

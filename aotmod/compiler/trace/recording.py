@@ -16,10 +16,10 @@ from ..python.course import Place
 from ..python.following import InnerReads
 from ..python.machine import Machine
 from ..torch_api import fakes, fx
+from . import overlaps
 from .choices import Choices, Restart
 from .inputs import Input
 from .nodes import Saves
-from .overlaps import Overlaps
 from .pieces import Linked, Pieces
 from .scalars import Scalar, literal, value_of
 from .shapes import History, Shapes
@@ -72,6 +72,8 @@ class Recording:
         self.through_data: dict[int, Place] = {}  # storages reached by .data, whose updates autograd does not count
         self.updated_data: set[int] = set()  # those of them that a part of its own updates
         self.false_views: list[tuple[torch.Tensor, int, Place]] = []  # traced as copies: their versions must stay
+        self.could_hide_views = False  # see splits.py
+        self.hidden_views: set[int] = set()  # storages whose tensors do not share one version
         self.checkpoints = 0  # how many are running
         self.checkpoint_place: Place | None = None
         self.in_backward = self.in_scan = False
@@ -89,7 +91,7 @@ class Recording:
         self.generators: States = {}  # that links draw from, as they are after those draws
         self.last_read: Any = None  # the tensor whose value an operator last asked for
         self._nodes = 0
-        self._counting = fakes.Counting(self._count, self._note, Overlaps(machine.course).note)
+        self._counting = fakes.Counting(self._count, self._note)
 
     def release(self) -> None:
         """Let go of the user's objects now. The recording itself is in cycles, and in torch's caches."""
@@ -200,7 +202,8 @@ class Recording:
         replay.bind(recorded, tensors)
         return replay
 
-    def _note(self, op: Any, args: Sequence[Any]) -> None:
+    def _note(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        overlaps.check(self.m.course, op, args, kwargs)
         self.draws += fx.draws_numbers(op, args)
         if op in fakes.READERS:
             self.last_read = args[0]

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-
-from ..torch_api import symbolic
-
-_UNDECLARED_VIEWS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes")  # a graph would take them for copies
-_EXPANDING = (torch.Tensor.expand, torch.Tensor.expand_as, torch.Tensor.broadcast_to, torch.broadcast_to)
 
 
 def traceable(func: Any, name: str) -> Callable[..., Any]:
@@ -21,19 +15,7 @@ def traceable(func: Any, name: str) -> Callable[..., Any]:
         return _lstm
     if func is torch.channel_shuffle:  # with one group, its fake kernel gives a view
         return lambda *args, **kwargs: func(*args, **kwargs).clone()
-    if name in _UNDECLARED_VIEWS and func in (getattr(torch, name), getattr(torch.Tensor, name)):
-        return getattr(torch.Tensor, name.removeprefix("unsafe_"))
-    if any(func is known for known in _EXPANDING):
-        return functools.partial(_expand, func)
     return func
-
-
-def _expand(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """One that repeats nothing becomes a plain view, which may be updated: see overlaps.py."""
-    result, tensor = func(*args, **kwargs), args[0] if args else kwargs["input"]
-    added = result.dim() - tensor.dim()
-    before, after = (list(map(symbolic.expression, each.shape)) for each in (tensor, result))
-    return tensor[(None,) * added] if after == [1] * added + before else result
 
 
 def _lstm(*args: Any) -> Any:

@@ -97,6 +97,8 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
         choices.remembered.update(attempt.r.recomputing)
     elif (is_error or attempt.ran) and any(entry.promoted for entry in attempt.inputs.values()):
         choices.promote = False
+    elif is_error and attempt.r.could_hide_views and not choices.hidden_views:
+        choices.hidden_views = choices.flat = True
     elif is_error and attempt.r.symbols.counts and not choices.exact_counts:
         choices.exact_counts = True
     elif is_error and choices.symbolic_ints and (scalars or any(source[1] == "value" for source in sources)):

@@ -18,7 +18,8 @@ def span(size: Sequence[int], stride: Sequence[int]) -> int:
 
 def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether a tensor's elements fill the memory that it stretches over, once each."""
-    return span(size, stride) == math.prod(size) and all(step or n < 2 for n, step in zip(size, stride))
+    steps = sorted((step, n) for n, step in zip(size, stride) if n != 1)
+    return 0 in size or all(step == math.prod(n for _, n in steps[:dim]) for dim, (step, _) in enumerate(steps))
 
 
 def memory_order(strides: Sequence[int]) -> list[int] | None:
