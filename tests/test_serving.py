@@ -1,6 +1,7 @@
 """What a miss does in each mode of ``on_miss``, and artifacts where they are sent."""
 
 import copy
+import gc
 import os
 import signal
 import socket
@@ -16,6 +17,8 @@ import aotmod
 from aotmod.dispatch import worker
 from helpers import close, compile, counts, finish, gradients, is_fused, lenient, pair, run_python, start_python
 from layers import Block
+
+TRIPLE = 3
 
 
 class Remember(nn.Module):
@@ -100,6 +103,24 @@ def test_a_worker_that_keeps_failing_gives_one_warning(monkeypatch):
         with pytest.warns(aotmod.EagerFallbackWarning, match="in the background"):
             compiled(torch.ones(2))
         assert aotmod.wait(0)
+
+
+def test_a_local_backward_is_found_again_or_named_if_the_heap_is_frozen(request):
+    def backward(ctx, grad):
+        return grad * TRIPLE
+
+    request.addfinalizer(gc.unfreeze)
+    with torch.library._scoped_library("serving", "FRAGMENT") as library, aotmod.on_miss("background"):
+        library.define("local(Tensor x) -> Tensor")
+        library.impl("local", lambda x: x.clone(), "CompositeExplicitAutograd")
+        torch.library.register_autograd("serving::local", backward, lib=library)
+        compiled, x = lenient(lambda x: torch.ops.serving.local(x)), torch.ones(2, requires_grad=True)
+        compiled(x), aotmod.wait(60)
+        assert torch.autograd.grad(compiled(x).sum(), x)[0].tolist() == [3, 3] and aotmod.stats().eager_calls == 1
+        gc.freeze()
+        compiled(x.double()), aotmod.wait(60)
+        with pytest.warns(aotmod.EagerFallbackWarning, match=r"backward .* gc\.freeze"):
+            compiled(x.double())
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])

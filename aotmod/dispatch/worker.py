@@ -160,6 +160,8 @@ def _take(job: Job, result: _Result) -> None:
     if result.plan and result.plan.objects:
         wanted = dict(result.plan.objects)
         alive = {id(obj): obj for obj in gc.get_objects() if id(obj) in wanted and describe(obj) == wanted[id(obj)]}
+        if lost := [text for address, text in wanted.items() if address not in alive]:
+            raise LookupError(f"{lost[0]} has no importable name, and is gone or hidden by gc.freeze()")
         result.plan.objects = [alive[address] for address, _ in result.plan.objects]
     catalog.add_builds(result.builds, job.site.title)
     job.site.receive(job.call, result.plan, result.is_path)
