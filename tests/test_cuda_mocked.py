@@ -38,6 +38,21 @@ def test_a_cpu_build_never_starts_cuda_and_moves_to_a_host_without_one(tmp_path)
     assert run_python(code, tmp_path) == [[], 0, "inductor"]
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_a_trace_starts_no_device_thread_that_would_stop_training_in_the_worker(tmp_path):
+    code = """
+        import torch, aotmod
+        first, second = (aotmod.compile(torch.nn.Linear(2, size), backend="aten") for size in (2, 3))
+        with torch.inference_mode():
+            first(torch.ones(2))
+        first(torch.ones(2)).sum().backward()
+        with aotmod.on_miss("background"):
+            second(torch.ones(2)), aotmod.wait(), second(torch.ones(2)).sum().backward()
+        print(aotmod.stats().eager_calls)
+    """
+    assert run_python(code, tmp_path) == 1
+
+
 def test_a_misaligned_input_is_copied_but_saved_as_itself_and_updated(monkeypatch):
     spec = TensorSpec("torch.float32", "cuda:0", [4], [1])
     graph = Graph([], [spec, spec], [["aten.copy_.default", [["ref", 1], ["ref", 0]], {}, []]], [["ref", 0]])

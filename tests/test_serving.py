@@ -105,6 +105,7 @@ def test_a_worker_that_keeps_failing_gives_one_warning(monkeypatch):
         assert aotmod.wait(0)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a fork runs no backward beside a GPU")
 def test_a_local_backward_is_found_again_or_named_if_the_heap_is_frozen(request):
     def backward(ctx, grad):
         return grad * TRIPLE

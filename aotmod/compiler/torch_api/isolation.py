@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch._dynamo import utils
 from torch._dynamo.utils import preserve_rng_state
 from torch._functorch import aot_autograd
@@ -36,6 +38,17 @@ def isolated() -> Iterator[None]:
         yield
     finally:
         _ours.reset(token)
+
+
+@functools.cache
+def keep_forks_usable() -> None:
+    """Call it before the first fake mode, which gives a CUDA build of torch with no GPU a pretended one.
+
+    The first backward starts a thread for each device, and a fork of a process that has one can run no backward.
+    """
+    if torch.backends.cuda.is_built() and not torch.cuda.is_available():
+        with torch.inference_mode(False), contextlib.suppress(RuntimeError):  # this may be such a fork already
+            torch.ones((), device="cpu", requires_grad=True).backward()
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

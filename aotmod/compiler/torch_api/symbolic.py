@@ -23,7 +23,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from . import kernels  # noqa: F401
-from .isolation import isolated
+from .isolation import isolated, keep_forks_usable
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -67,6 +67,7 @@ class Symbols:
     """A fake mode, and the symbols that its tensors' sizes are made of."""
 
     def __init__(self) -> None:
+        keep_forks_usable()
         self._env = _Env(duck_shape=False)
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self.mode = fake_tensor.FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
