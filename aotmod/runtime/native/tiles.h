@@ -21,6 +21,7 @@ struct Product {
 // By dots: for a few rows, where the columns of b are dense, as in a linear layer.
 
 constexpr int kDotRows = 8;
+constexpr int kBytesAhead = W == 16 ? 2048 : 256;  // of each stream, to prefetch: measured on Zen 5 and Zen 3
 
 // Of two vectors. A bfloat16 is the upper half of a float, so its even or odd elements need no move between lanes.
 template <int Half, typename T>
@@ -61,7 +62,7 @@ INLINE void dots(Floats (&sums)[W], int offset, const Matrix& a, const Matrix& b
   };
   int64_t k = 0;
   for (; k + 2 * W <= a.columns; k += 2 * W) {
-    UNROLLED for (int n = 0; n < C; n++) __builtin_prefetch(right[n] + k + 256 / sizeof(T));
+    UNROLLED for (int n = 0; n < C; n++) __builtin_prefetch(right[n] + k + kBytesAhead / sizeof(T));
     step(k, W, [&](const T* column) { return load_half<0>(column + k); });
     step(k + W, W, [&](const T* column) { return load_half<1>(column + k); });
   }
