@@ -7,6 +7,7 @@ import torch
 
 import aotmod
 import stored_v1
+import stored_v2
 from aotmod.store import archive, fingerprint
 from helpers import TESTS, close, compile, counts
 from stored_layers import Affine
@@ -45,3 +46,17 @@ def test_pickles_of_every_kind_run_from_artifacts_with_symbols_effects_scans_and
     backends = {layer.partition(".")[0]: variant.backend for variant in report.variants for layer in variant.layers}
     assert backends == {name: "inductor" if name in ("in_place", "module_list", "twin") else "aten" for name in model}
     assert counts()[0] == 0 or not made_with(DATA / "models-v1.aotmod", "python", "torch")
+
+
+def test_a_whole_model_values_and_a_rolled_loop_run_from_version_2():
+    model = pickle.loads((DATA / "models-v2.pickle").read_bytes())
+    aotmod.load(DATA / "models-v2.aotmod")
+    close(stored_v2.job(model), stored_v2.job(stored_v2.models(compiled=False)))
+    assert counts()[0] == 0 or not made_with(DATA / "models-v2.aotmod", "python", "torch")
+
+
+def test_a_whole_step_runs_from_version_2():
+    aotmod.load(DATA / "step-v2.aotmod")
+    step, model = stored_v2.make_step()
+    close(stored_v2.step_job(aotmod.compile(step, strict=True), model), stored_v2.step_job(*stored_v2.make_step()))
+    assert counts()[0] == 0 or not made_with(DATA / "step-v2.aotmod", "python", "torch")
