@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from . import stacks, twin
-from .dispatch import catalog, fallbacks, process, worker
+from .dispatch import catalog, extensions, fallbacks, process, worker
 from .dispatch import site as dispatch
 from .dispatch.site import Site
 from .dispatch.variants import Callee
@@ -34,7 +35,7 @@ def compile(
     *,
     example_inputs: Any = None,
     example_kwargs: dict[str, Any] | None = None,
-    backend: Any = "inductor",
+    backend: Any = "auto",
     dynamic: bool | None = None,
     strict: bool = False,
 ) -> Any:
@@ -205,8 +206,9 @@ class on_miss:
 
 
 def wait(timeout: float | None = None) -> bool:
-    """Wait for the background builds, for so many seconds at most. True if none is left."""
-    return worker.wait(timeout)
+    """Wait for the background builds and the C++ extensions, for so many seconds at most. True if none is left."""
+    start = time.monotonic()
+    return worker.wait(timeout) and extensions.wait(timeout and max(timeout - (time.monotonic() - start), 0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,18 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from .plan.model import FUSING
 from .runtime.call.describe import qualified_name
 
 
 @dataclass(frozen=True)
 class Options:
-    backend: Any = "inductor"
+    backend: Any = "auto"
     dynamic: bool | None = None
     strict: bool = False
 
     def __post_init__(self) -> None:
-        if not callable(self.backend) and not (isinstance(self.backend, str) and self.backend in ("inductor", "aten")):
-            choices = '"inductor", "aten" or a callable (graph_module, example_inputs) -> callable'
+        if not callable(self.backend) and not (isinstance(self.backend, str) and self.backend in (*FUSING, "aten")):
+            choices = '"auto", "inductor", "aten" or a callable (graph_module, example_inputs) -> callable'
             raise ValueError(f"backend must be {choices}, not {self.backend!r}")
         if self.dynamic is not None and type(self.dynamic) is not bool:
             raise ValueError(f"dynamic must be None, True or False, not {self.dynamic!r}")

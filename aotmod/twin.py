@@ -20,6 +20,8 @@ from .plan.paths import cell, lookup, raw_state, slot_names
 from .runtime import torch_api
 from .runtime.call.variant import MISS
 from .runtime.native import loader
+from .store import migration
+from .store.archive import FORMAT_VERSION
 
 _classes: weakref.WeakValueDictionary[tuple[Any, ...], type] = weakref.WeakValueDictionary()
 _functions: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
@@ -176,13 +178,13 @@ def _twin_class(base: Any, options: Options) -> type:
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         make, arguments, *rest = share_state(self).__reduce_ex__(max(protocol, 2))
-        return _restore, (_new if arguments == (base,) else make, arguments, dict(vars(options))), *rest
+        return _restore, (_new if arguments == (base,) else make, arguments, dict(vars(options)), FORMAT_VERSION), *rest
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         if hasattr(base, "__deepcopy__"):
             memo[-id(self)] = eager = share_state(self)  # kept alive, since the memo goes by ids
             return convert(eager.__deepcopy__(memo), options)
-        _, (make, arguments, _), *rest = self.__reduce_ex__(4)
+        _, (make, arguments, *_), *rest = self.__reduce_ex__(4)
         replica = memo[id(self)] = convert(make(*copy.deepcopy(arguments, memo)), options)
         original = _original(self)
         borrowed = original is not None and memo.setdefault(id(original), replica) is replica  # for bound methods
@@ -254,8 +256,8 @@ def _new(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def _restore(make: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return convert(make(*arguments), Options(**options))
+def _restore(make: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], version: int = 2) -> Any:
+    return convert(make(*arguments), Options(**migration.options(options, version)))
 
 
 def convert(module: Any, options: Options) -> Any:

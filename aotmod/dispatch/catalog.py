@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..options import Options
+from ..plan.collector import collector_paused
 from ..plan.constants import digest
-from ..plan.model import Build, Computation, Part, Plan
+from ..plan.model import FUSING, Build, Computation, Part, Plan, engine_of
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.run.chain import Chain, renumbered
 from ..runtime.run.derived import Deriver, Found, Wanted
@@ -20,7 +21,7 @@ from ..runtime.run.executable import Executable
 from ..runtime.source import accepts
 from ..store import cache, fingerprint
 from ..store.archive import Archive
-from . import process
+from . import extensions, process
 from .process import compiler, counts, log, progress, warn_once
 
 WARM_USES = 8
@@ -46,10 +47,16 @@ def add_archive(archive: Archive) -> None:
             _loaded_plans[name].append(plan)
     for build in archive.builds:
         known, build.toolchain = _builds[build.computation.key()], {}
-        if build.verdict.outcome == "failed":  # so that Inductor is tried again here
+        if build.verdict.outcome == "failed":  # so that the backend is tried again here
             build.backend = "aten"
         if build not in known:
             known.append(build)
+    extensions.install(archive.extensions)
+
+
+def bind_all() -> None:
+    for executable in _executables.values():
+        executable.bind()
 
 
 def _plan_key(name: str, options: Options) -> str:
@@ -102,13 +109,10 @@ def chain_for(
         symbols = given[: len(computation.graph.hints)]
         backend = "aten" if _is_empty(computation, symbols) else options.backend
         with process.lock:
-            if process.mode() != "build" and backend != "aten":
-                tools = fingerprint.toolchain(options.backend_name) | {"threads": ""}
-                if found := _existing(part.key, symbols, options.backend_name, tools):
-                    return found
-                backend = "aten"  # the call is under way, so it takes what is quickest to make
-            request = _Request(part.key, symbols, lambda: given, title(part), made)
+            request = _Request(part.key, symbols, lambda: given, title(part), made, process.mode() == "build")
             executable = _executable(request, dataclasses.replace(options, backend=backend), computation)
+            # The call is under way, so otherwise it takes what is quickest to make.
+            executable = executable or _executable(request._replace(may_build=True), Options("aten"), computation)
             counts["builds"] += len(made) > count
         assert executable
         return executable
@@ -140,27 +144,29 @@ class _Request(NamedTuple):
 
 def _executable(request: _Request, options: Options, computation: Computation | None) -> Executable | None:
     key, backend = request.key, options.backend_name
-    toolchain = fingerprint.toolchain(backend)
-    is_choosy = request.may_build and toolchain.get("compiler")  # else kernels for another thread count will do
-    if executable := _existing(key, request.symbols, backend, toolchain | ({} if is_choosy else {"threads": ""})):
+    if executable := _existing(key, request.symbols, backend, is_choosy=request.may_build):
         return executable
     computation = computation or next((build.computation for build in _builds[key]), None)
+    toolchain = fingerprint.toolchain(engine_of(backend, computation.accelerators() if computation else ()))
+    is_full = sum(_serves(build, backend, is_choosy=True) for build in _builds[key]) >= MAX_BUILDS
     if toolchain.get("compiler") == "":
         obstacle = (
-            "aotmod found no C++ compiler, so it uses the slower aten backend. Install one (on Debian or "
+            "Inductor needs a C++ compiler, so aotmod uses the slower aten backend. Install one (on Debian or "
             "Ubuntu: apt install g++; on macOS: xcode-select --install), or set CXX."
         )
     elif computation is None:
         return None
-    elif not request.may_build:  # but what was sent to ATen before is there to be had
-        is_full = sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS
-        return _existing(key, request.symbols, "aten", {}) if is_full or request.symbols is None else None
+    elif not request.may_build and not _was_built_elsewhere(request, backend):
+        is_on_aten = is_full or request.symbols is None  # what was sent to ATen before is there to be had
+        return _existing(key, request.symbols, "aten", is_choosy=False) if is_on_aten else None
     elif request.symbols is None:
-        given = request.inputs() if backend == "inductor" else ()
+        given = request.inputs() if backend in FUSING else ()
         symbols = list(given[: len(computation.graph.hints)]) or computation.graph.hints
         options = dataclasses.replace(options, backend="aten") if _is_empty(computation, symbols) else options
-        return _executable(request._replace(symbols=symbols, inputs=lambda: given), options, computation)
-    elif backend != "aten" and sum(_serves(build, backend, toolchain) for build in _builds[key]) >= MAX_BUILDS:
+        return _executable(
+            request._replace(symbols=symbols, inputs=lambda: given, may_build=True), options, computation
+        )
+    elif backend != "aten" and is_full:
         obstacle = f"{backend} needs a new build of {request.name} for each size, so further sizes use aten."
     else:
         return _make(request, computation, options, toolchain)
@@ -168,15 +174,21 @@ def _executable(request: _Request, options: Options, computation: Computation | 
     return _executable(request, dataclasses.replace(options, backend="aten"), computation)
 
 
+def _was_built_elsewhere(request: _Request, backend: str) -> bool:
+    """Making an artifact's object code again, for this CPU or this release, is part of loading it and not a miss."""
+    builds = (build for build in _builds[request.key] if build.backend == backend and build.engine in ("llvm", "aten"))
+    return any(request.symbols is None or accepts(build.guards(), request.symbols) for build in builds)
+
+
 def _make(request: _Request, computation: Computation, options: Options, toolchain: dict[str, str]) -> Executable:
     key, name, backend = request.key, request.name, options.backend_name
     graph = dataclasses.replace(computation.graph, hints=request.symbols or [])
     machine, start = fingerprint.machine(backend, computation.accelerators()), time.perf_counter()
-    with progress(f"building {name} with {backend}"):
+    with progress(f"building {name}"), collector_paused():
         build = Build(dataclasses.replace(computation, graph=graph), backend, machine, {}, toolchain=toolchain)
-        inputs = request.inputs() if backend == "inductor" else ()
+        inputs = request.inputs() if build.is_fused else ()
         build = compiler("lower.backends").make_build(build, options.backend, inputs)
-    if backend == "inductor":
+    if build.is_fused:
         log.info("the check of %s: %s %s", name, build.verdict.outcome, build.verdict.detail)
     build.seconds = round(time.perf_counter() - start, 2)
     executable = _executables[id(build)] = _callable(build)
@@ -184,8 +196,9 @@ def _make(request: _Request, computation: Computation, options: Options, toolcha
     request.made.append(build)
     _warn_if_failed(build, name)
     if build.verdict.outcome != "failed" and isinstance(options.backend, str):
-        entry = digest(build.guards(), machine, toolchain)
-        cache.put("build", _build_key(key, backend, toolchain), entry, Archive(builds=[build]))
+        cache.put(
+            "build", _build_key(key, backend), digest(build.guards(), machine, toolchain), Archive(builds=[build])
+        )
     return executable
 
 
@@ -207,24 +220,31 @@ def add_builds(builds: list[Build], name: str) -> None:
     counts["builds"] += bool(builds)
 
 
-def _build_key(key: str, backend: str, toolchain: dict[str, str]) -> str:
-    """Each entry under it names its own compiler, thread count and GPU, which ``_serves`` compares."""
-    return digest(key, backend, fingerprint.machine(backend), toolchain.get("settings"))
+def _build_key(key: str, backend: str) -> str:
+    """Each entry under it names its own toolchain and GPU, which ``_serves`` compares."""
+    return digest(key, backend, fingerprint.machine(backend))
 
 
-def _serves(build: Build, backend: str, toolchain: dict[str, str]) -> bool:
-    """An artifact's kernels are used whatever made them. With no compiler here, so are those of any compiler."""
-    same_tools = all(not value or build.toolchain.get(part, value) == value for part, value in toolchain.items())
-    return build.backend == backend and same_tools and not fingerprint.mismatches(build)
+def _serves(build: Build, backend: str, is_choosy: bool) -> bool:
+    """An artifact's kernels are used whatever made them. With no compiler here, so are those of any compiler.
+
+    Unless it ``is_choosy`` and could make others, so are kernels for another thread count.
+    """
+    if build.backend != backend:
+        return False
+    tools = fingerprint.toolchain(build.engine)
+    tools |= {} if is_choosy and tools.get("compiler") else {"threads": ""}
+    same_tools = all(not value or build.toolchain.get(part, value) == value for part, value in tools.items())
+    return same_tools and bool(build.programs) and not fingerprint.mismatches(build)
 
 
-def _existing(key: str, symbols: Sequence[int] | None, backend: str, toolchain: dict[str, str]) -> Executable | None:
+def _existing(key: str, symbols: Sequence[int] | None, backend: str, is_choosy: bool) -> Executable | None:
     for build in _builds[key]:
-        if _serves(build, backend, toolchain) and (executable := _load(build, symbols)):
+        if _serves(build, backend, is_choosy) and (executable := _load(build, symbols)):
             return executable
-    for path, entry in cache.find("build", _build_key(key, backend, toolchain)):
+    for path, entry in cache.find("build", _build_key(key, backend)):
         for build in entry.builds:
-            if _serves(build, backend, toolchain) and (executable := _load(build, symbols)):
+            if _serves(build, backend, is_choosy) and (executable := _load(build, symbols)):
                 _builds[key].append(build)
                 cache.mark_used(path)
                 return executable
@@ -244,8 +264,10 @@ def _load(build: Build, symbols: Sequence[int] | None) -> Executable | None:
 
 
 def _callable(build: Build) -> Executable:
-    is_fused = build.backend == "inductor" and not build.verdict.on_aten
-    return Executable(build, Deriver(_is_due, _derive) if is_fused else None)
+    if not build.is_fused or build.verdict.on_aten:
+        return Executable(build)
+    extensions.request()
+    return Executable(build, Deriver(_is_due, functools.partial(_derive, build.backend)))
 
 
 def _is_due(uses: int) -> bool:
@@ -253,9 +275,9 @@ def _is_due(uses: int) -> bool:
     return process.mode() == "build" and (bool(counts["builds"]) or uses >= WARM_USES)
 
 
-def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
+def _derive(backend: str, wanted: Wanted, values: list[Any]) -> Found | None:
     """It is called in the middle of a backward, which goes on operator by operator if this fails."""
-    if not fingerprint.toolchain("inductor")["compiler"]:
+    if fingerprint.toolchain(engine_of(backend, sorted(wanted.graph.accelerators()))).get("compiler") == "":
         return None
     with process.lock:
         try:
@@ -264,7 +286,7 @@ def _derive(wanted: Wanted, values: list[Any]) -> Found | None:
             )
             given, count = [values[index] for index in taken], len(computation.graph.hints)
             request = _Request(computation.key(), given[:count], lambda: given, "a further backward", [])
-            executable = _executable(request, Options(), computation)
+            executable = _executable(request, Options(backend), computation)
         except Exception:
             log.debug("a further backward could not be built", exc_info=True)
             return None

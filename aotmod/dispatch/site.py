@@ -19,7 +19,7 @@ from ..plan.model import Plan
 from ..plan.paths import Call
 from ..runtime import torch_api
 from ..runtime.call.variant import MISS, Generated, Variant
-from . import catalog, children, fallbacks, process, worker
+from . import catalog, children, extensions, fallbacks, process, worker
 from .finder import Finder
 from .variants import Callee
 
@@ -41,6 +41,17 @@ def name_of(target: Any, suffix: str = "") -> str:
 def reset() -> None:
     for site in _sites.values():
         site.clear()
+
+
+def _reattach() -> None:
+    catalog.bind_all()
+    for site in list(_sites.values()):
+        for variant in site.finder.variants:
+            variant.reattach()
+        site.calls.update({key: callee.hit() for key, callee in list(site.callees.items()) if callee.variants})
+
+
+extensions.listeners.append(_reattach)
 
 
 class _MissAlways(torch.overrides.TorchFunctionMode):

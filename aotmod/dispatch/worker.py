@@ -21,7 +21,7 @@ from ..plan.errors import Fallback
 from ..plan.model import Build, Plan
 from ..plan.paths import Call
 from ..runtime.call.describe import describe
-from . import catalog, fallbacks, process
+from . import catalog, extensions, fallbacks, process
 from .jobs import Job
 
 MAX_JOBS, MAX_OF_A_KIND = 512, 3  # that wait, and so keep their arguments alive
@@ -176,6 +176,7 @@ def _work(jobs: list[Job], writer: Any, parent: int) -> NoReturn:
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in {*map(int, os.listdir("/dev/fd"))} - {null, writer.fileno()}:
             os.dup2(null, descriptor)  # or a server's connections would stay open
+        extensions.cancel()
         process.lock, process.chosen_mode = threading.RLock(), "build"
         thread = threading.Thread(target=_build, args=[jobs, writer])  # the forked one's OpenMP team is gone
         thread.start()

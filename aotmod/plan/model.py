@@ -5,8 +5,9 @@ A size is an int, or a Python expression over the symbols ``s0``, ``s1``, ...
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Union
 
 from .constants import decode, digest
 from .errors import Fallback
@@ -14,6 +15,7 @@ from .paths import ARGS, Read, label
 
 Size = int | str
 
+FUSING = ("auto", "inductor")  # the backends that make kernels
 GUARDING = ("expect", "compute")  # the links that may find a call to be on another path
 
 
@@ -35,33 +37,87 @@ class TensorRead:
     requires_grad: bool | None
 
 
+class TensorType(NamedTuple):
+    """A view's ``offset`` is from the start of the tensor that it is a view of. Only ATen reads what is not plain."""
+
+    dtype: str
+    size: list[Size]
+    stride: list[Size]
+    offset: Size = 0
+    is_plain: bool = True
+    device: str = "cpu"
+
+
+Type = Union[TensorType, Size, list["Type"], None]  # of a tensor, an int, several results, or anything else
+
+
+def _type_from_data(data: Any) -> Type:
+    if not isinstance(data, list):
+        return data
+    return (
+        TensorType(*data)
+        if data[1:] and isinstance(data[0], str) and isinstance(data[1], list)
+        else list(map(_type_from_data, data))
+    )
+
+
+class Node(NamedTuple):
+    """An argument is ``["ref", n]``, ``["list", ...]``, ``["op", name]`` or a constant."""
+
+    operator: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    tags: list[str]
+
+
 @dataclass
 class Graph:
     """A portable FX graph. Values are numbered: symbols first, then ``inputs``, then ``nodes``.
 
-    A node is ``[operator, args, kwargs, tags]``. An argument is ``["ref", n]``, ``["list", ...]``,
-    ``["op", name]`` or a constant. ``hints`` holds a typical value for each symbol, and ``assumed`` what the trace
-    took to hold of them, if that is known. ``counts`` are the sizes in it that depend on values, and may be 0 or 1.
+    ``hints`` holds a typical value for each symbol, and ``assumed`` what the trace took to hold of them, if that is
+    known. While that holds, ``types`` has the type of each node's value. ``counts`` are the sizes in it that depend on
+    values, and may be 0 or 1.
     """
 
     hints: list[int]
     inputs: list[TensorSpec]
-    nodes: list[list[Any]]
+    nodes: list[Node]
     outputs: list[Any]
     assumed: list[str] | None = None
     counts: list[str] = field(default_factory=list)
+    types: list[Type] | None = None
 
     def identity(self) -> Any:
-        return [len(self.hints), [asdict(spec) for spec in self.inputs], self.nodes, self.outputs]
+        return [len(self.hints), list(map(vars, self.inputs)), self.nodes, self.outputs]
+
+    def tensor_type(self, number: int) -> TensorType:
+        if (index := number - len(self.hints)) < len(self.inputs):
+            spec = self.inputs[index]
+            return TensorType(spec.dtype, spec.size, spec.stride, device=spec.device)
+        kind = (self.types or [])[index - len(self.inputs)]
+        assert isinstance(kind, TensorType)
+        return kind
+
+    def add(self, node: Node, kind: Type) -> list[Any]:
+        """Returns the argument that refers to it."""
+        assert self.types is not None
+        self.nodes.append(node)
+        self.types.append(kind)
+        return ["ref", len(self.hints) + len(self.inputs) + len(self.nodes) - 1]
 
     def accelerators(self) -> set[str]:
         named = (value for node in self.nodes for value in (*node[1], *node[2].values()) if isinstance(value, list))
         devices = {value[1] for value in named if value[0] == "device"} | {spec.device for spec in self.inputs}
         return (devices | {node[1][1] for node in self.nodes if node[0] == "constant"}) - {"cpu"}
 
+    def to_data(self) -> dict[str, Any]:
+        return {**vars(self), "inputs": list(map(vars, self.inputs))}
+
     @staticmethod
     def from_data(data: dict[str, Any]) -> Graph:
-        return Graph(**{**data, "inputs": [TensorSpec(**spec) for spec in data["inputs"]]})
+        inputs, nodes = [TensorSpec(**spec) for spec in data["inputs"]], [Node(*node) for node in data["nodes"]]
+        types = data.get("types") and list(map(_type_from_data, data["types"]))
+        return Graph(**{**data, "inputs": inputs, "nodes": nodes, "types": types})
 
 
 @dataclass
@@ -94,22 +150,95 @@ class Computation:
         """The devices that it uses, other than the CPU."""
         return sorted({device for graph in (self.graph, *self.steps.values()) for device in graph.accelerators()})
 
+    def to_data(self) -> dict[str, Any]:
+        steps = {key: step.to_data() for key, step in self.steps.items()}
+        return {**vars(self), "graph": self.graph.to_data(), "steps": steps}
+
     @staticmethod
     def from_data(data: dict[str, Any]) -> Computation:
         steps = {key: Graph.from_data(step) for key, step in data["steps"].items()}
         return Computation(**{**data, "graph": Graph.from_data(data["graph"]), "steps": steps})
 
 
+class Layout(NamedTuple):
+    """A tensor in the memory of one of a schedule's slots.
+
+    One that is ``given`` is the very tensor that came as an input or from an ATen call. So is an ``opaque`` one, which
+    no kernel reads.
+    """
+
+    slot: int
+    dtype: str
+    size: list[Size]
+    stride: list[Size]
+    offset: Size
+    form: str  # "view", "given" or "opaque"
+
+
+class Instruction(NamedTuple):
+    """``allocate`` the results, ``run`` a function of the object code, ``call`` a graph on ATen, or ``free`` the operands."""
+
+    kind: str
+    operands: list[Layout]
+    results: list[Layout]
+    function: str = ""
+    graph: Graph | None = None
+
+
+@dataclass
+class Schedule:
+    """How the driver runs a graph that has been compiled for the CPU. See runtime/run/driver.py."""
+
+    inputs: list[Layout]  # the graph's own, and then the constants
+    constants: list[list[Any]]
+    instructions: list[Instruction]
+    outputs: list[Layout | None]
+    slots: int
+    frame: int  # bytes of memory for the small values that no tensor is made of
+    numbers: list[str]  # that the object code needs, as Python over the symbols
+    work: Size  # roughly how many operations its kernels take
+    externals: list[str]  # the C functions that the object code calls
+
+    def aten_calls(self) -> list[str]:
+        nodes = (node for each in self.instructions if each.graph for node in each.graph.nodes)
+        return [node.operator for node in nodes if node.operator not in ("size", "operator:getitem")]
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "instructions": [[*each[:4], each.graph and each.graph.to_data()] for each in self.instructions],
+        }
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Schedule:
+        layouts = lambda items: [item and Layout(*item) for item in items]
+        instructions = [
+            Instruction(kind, layouts(operands), layouts(results), function, graph and Graph.from_data(graph))
+            for kind, operands, results, function, graph in data["instructions"]
+        ]
+        ends = {name: layouts(data[name]) for name in ("inputs", "outputs")}
+        return Schedule(**{**data, **ends, "instructions": instructions})
+
+
 @dataclass
 class Program:
-    """One lowered graph. Without ``source`` it runs as plain ATen calls."""
+    """One lowered graph. With neither a ``schedule`` nor Inductor's ``source`` it runs as plain ATen calls."""
 
     graph: Graph
     guards: list[str] = field(default_factory=list)  # what the backend assumed about the symbols
     source: str = ""
-    library: str = ""  # the name of its native code in Build.binaries
-    constants: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)  # that the source names
+    schedule: Schedule | None = None  # its object code is in Build.binaries, under the program's name
     custom: Any = None  # what a user's backend returned; never stored
+
+    def to_data(self) -> dict[str, Any]:
+        graph = {**self.graph.to_data(), "types": None}  # a new build starts from the computation's
+        return {**vars(self), "graph": graph, "schedule": self.schedule and self.schedule.to_data(), "custom": None}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Program:
+        schedule = data["schedule"] and Schedule.from_data(data["schedule"])
+        return Program(**{**data, "graph": Graph.from_data(data["graph"]), "schedule": schedule})
 
 
 @dataclass
@@ -123,6 +252,11 @@ class Verdict:
     def on_aten(self) -> bool:
         """Whether the backend's kernels were given up. After ``failed`` they are worth another try."""
         return self.outcome in ("replaced", "failed")
+
+
+def engine_of(backend: str, accelerators: Sequence[str]) -> str:
+    """What makes the programs. "auto" is our own "llvm" back end on the CPU, and Inductor anywhere else."""
+    return backend if backend != "auto" else "inductor" if accelerators else "llvm"
 
 
 @dataclass
@@ -142,34 +276,33 @@ class Build:
     toolchain: dict[str, str] = field(default_factory=dict)  # what made its kernels, but is not needed to run them
     seconds: float = field(default=0, compare=False)  # that it took to make
 
+    @property
+    def engine(self) -> str:
+        return engine_of(self.backend, self.computation.accelerators() if self.backend == "auto" else ())
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its backend is one of the two that make kernels, which are then checked."""
+        return self.backend in FUSING
+
     def guards(self) -> list[str]:
         programs = (self.programs[name] for name in ("forward", "backward") if name in self.programs)
         return list(dict.fromkeys(guard for program in programs for guard in program.guards))
 
     def to_data(self) -> dict[str, Any]:
-        programs = {
-            name: {**vars(program), "graph": asdict(program.graph), "custom": None}
-            for name, program in self.programs.items()
-        }
         return {
             **vars(self),
-            "computation": asdict(self.computation),
-            "programs": programs,
+            "computation": self.computation.to_data(),
+            "programs": {name: program.to_data() for name, program in self.programs.items()},
             "binaries": [*self.binaries],
             "verdict": vars(self.verdict),
         }
 
     @staticmethod
-    def from_data(data: dict[str, Any], files: dict[str, bytes]) -> Build:
-        programs = {
-            name: Program(**{**program, "graph": Graph.from_data(program["graph"])})
-            for name, program in data["programs"].items()
-        }
-        binaries = {name: files[name] for name in data["binaries"]}
-        build = Build(Computation.from_data(data["computation"]), data["backend"], data["machine"], programs, binaries)
-        build.verdict, build.toolchain = Verdict(**data.get("verdict", {})), data.get("toolchain", {})  # from version 2
-        build.seconds = data.get("seconds", 0)
-        return build
+    def from_data(data: dict[str, Any], binaries: dict[str, bytes]) -> Build:
+        programs = {name: Program.from_data(program) for name, program in data["programs"].items()}
+        parts = {"computation": Computation.from_data(data["computation"]), "verdict": Verdict(**data["verdict"])}
+        return Build(**{**data, **parts, "programs": programs, "binaries": {n: binaries[n] for n in data["binaries"]}})
 
 
 class Link(NamedTuple):

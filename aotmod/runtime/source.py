@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import math
+import operator
 import re
 import types
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ import torch
 from ..plan.constants import digest
 
 # What the expressions of symbolic sizes may name.
-SIZE_NAMES = {"math": math, "torch": torch}
+SIZE_NAMES = {"math": math, "operator": operator, "torch": torch}
 _SYMBOLIC_NAMES = {**SIZE_NAMES, "max": torch.sym_max, "min": torch.sym_min, "float": torch.sym_float}
 
 

@@ -1,4 +1,4 @@
-"""The runtime's contacts with torch's internals. Inductor is imported only for a GPU's wrapper or its own operators."""
+"""The runtime's contacts with torch's internals. Inductor is imported only for its own wrappers and operators."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ import torch
 _C: Any = torch._C
 _module: Any = torch.nn.modules.module
 
+EXTENSION_FILE = _C.__file__
+
 problem = ""  # why this torch cannot be used, if it cannot
 
 
@@ -28,6 +30,8 @@ def _find(path: str) -> Any:
 
 TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 GlobalStateGuard = _find("_C._dynamo.guards.GlobalStateGuard")
+empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")  # these two go past the dispatcher
+reinterpret = _find("_C._dynamo.guards._reinterpret_tensor")
 function_mode_count = _find("_C._len_torch_function_stack")
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 no_autocast = _find("_C._DisableAutocast")
@@ -61,16 +65,14 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def wrapper_names() -> dict[str, Any]:
-    """What the header of Inductor's wrapper would define, without importing Inductor."""
-    guards = _C._dynamo.guards
-    return {
-        "aten": torch.ops.aten,
-        "device": torch.device,
-        "empty_strided": torch.empty_strided,
-        "empty_strided_cpu": guards._empty_strided_cpu,
-        "reinterpret_tensor": guards._reinterpret_tensor,
-    }
+@functools.cache
+def parameters(op: Any) -> list[tuple[str, Any]]:
+    """An operator's, each with its default."""
+    return [(each.name, each.default_value) for each in op._schema.arguments]
+
+
+def returns_nothing(op: Any) -> bool:
+    return not op._schema.returns
 
 
 def load_inductor_module(source: str) -> Any:
@@ -157,6 +159,10 @@ def version(tensor: torch.Tensor) -> int:
 
 def impl_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    return tensor._is_zerotensor()
 
 
 def is_plain_tensor(tensor: Any) -> bool:

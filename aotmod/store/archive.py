@@ -17,14 +17,14 @@ from typing import Any
 from ..plan.collector import collector_paused
 from ..plan.errors import ArtifactError
 from ..plan.model import Build, Plan
-from . import fingerprint
+from . import fingerprint, migration
 
-FORMAT, FORMAT_VERSION = "aotmod", 2
+FORMAT, FORMAT_VERSION = "aotmod", 3
 MAX_BYTES = 1 << 30
 MAX_MANIFEST_BYTES = 16 << 20
 
 _MANIFEST = "manifest.json"
-_NAME = re.compile(r"(plans|builds|native)/[0-9a-f]+\.(json|so)")
+_NAME = re.compile(r"(plans|builds|native)/[0-9a-f]+\.(json|so|o)")
 _SEAL_BYTES = 64  # the zip's comment: the SHA-256, in hex, of all that comes before it
 
 
@@ -34,6 +34,7 @@ class Archive:
     builds: list[Build] = field(default_factory=list)
     made_with: dict[str, str] = field(default_factory=dict)
     key: str = ""  # of a cache entry
+    extensions: dict[str, bytes] = field(default_factory=dict)  # the C++ ones, by name, if they can run here
 
 
 def _checksum(data: bytes) -> str:
@@ -57,11 +58,13 @@ def to_bytes(archive: Archive) -> bytes:
             "backend": build.backend,
             "machine": build.machine,
             "file": add("builds", json.dumps(build.to_data()).encode(), "json"),
-            "binaries": {name: add("native", binary, "so") for name, binary in build.binaries.items()},
+            "binaries": {name: add("native", binary, "o") for name, binary in build.binaries.items()},
         }
         for build in archive.builds
     ]
+    extensions = {name: add("native", binary, "so") for name, binary in archive.extensions.items()}
     manifest = {
+        "extensions": {fingerprint.extensions(): extensions} if extensions else {},
         **{"format": FORMAT, "version": FORMAT_VERSION, "made_with": fingerprint.software(), "key": archive.key},
         **{"plans": plans, "builds": builds, "sha256": {name: _checksum(data) for name, data in files.items()}},
     }
@@ -130,13 +133,15 @@ def _parse(data: bytes) -> Archive:
     if _checksum(data[:-_SEAL_BYTES]).encode() != data[-_SEAL_BYTES:]:
         raise ArtifactError("it has been truncated or altered: its checksum does not match")
     plans = [(entry["target"], Plan.from_data(json.loads(files[entry["file"]]))) for entry in manifest["plans"]]
+    named = lambda members: {name: files[file] for name, file in members.items()}
     builds = [
         Build.from_data(
-            json.loads(files[entry["file"]]), {name: files[file] for name, file in entry["binaries"].items()}
+            migration.build(json.loads(files[entry["file"]]), manifest["version"]), named(entry["binaries"])
         )
         for entry in manifest["builds"]
     ]
-    return Archive(plans, builds, manifest["made_with"], manifest.get("key", ""))
+    extensions = named(manifest.get("extensions", {}).get(fingerprint.extensions(), {}))
+    return Archive(plans, builds, manifest["made_with"], manifest.get("key", ""), extensions)
 
 
 def _read_member(zipped: zipfile.ZipFile, name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The disk cache: one archive for each plan and each build, evicted least recently used first."""
+"""The disk cache: one archive for each plan, build and C++ extension, evicted least recently used first."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ from .archive import Archive
 DEFAULT_LIMIT_MB = 1024
 
 log = logging.getLogger("aotmod")
-_ENTRY = re.compile(r"\.?(plan|build)-[0-9a-f]+-[0-9a-f]+.*\.(aotmod|partial)")  # the folder may hold other things
+_ENTRY = re.compile(
+    r"\.?(plan|build|extension)-[0-9a-f]+-[0-9a-f]+.*\.(aotmod|partial)"
+)  # the folder may hold other things
 _warned: set[Path] = set()
 
 
@@ -53,7 +55,7 @@ def _is_private(status: os.stat_result) -> bool:
     )
 
 
-def _usable_folder() -> Path | None:
+def usable_folder() -> Path | None:
     """Entries are code, so only a folder that nobody else can write to will do."""
     if os.environ.get("AOTMOD_NO_CACHE", "0") not in ("", "0"):
         return None
@@ -87,7 +89,7 @@ def entries(prefix: str = "") -> list[tuple[Path, os.stat_result]]:
 
 
 def find(kind: str, key: str, skip: Container[Any] = ()) -> Iterator[tuple[Path, Archive]]:
-    for path, status in entries(f"{kind}-{key}-") if _usable_folder() else ():
+    for path, status in entries(f"{kind}-{key}-") if usable_folder() else ():
         try:
             if path not in skip and stat.S_ISREG(status.st_mode) and _is_private(status):
                 entry = archive.read(path)
@@ -105,7 +107,7 @@ def mark_used(path: Path) -> None:
 
 
 def put(kind: str, key: str, name: str, entry: Archive) -> Path | None:
-    if path := _usable_folder():
+    if path := usable_folder():
         path /= f"{kind}-{key}-{name}.aotmod"
         try:
             archive.write(path, dataclasses.replace(entry, key=f"{kind}-{key}"), mode=0o600)

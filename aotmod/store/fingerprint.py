@@ -18,20 +18,30 @@ import torch
 
 from ..plan import VERSION
 from ..plan.constants import digest, is_constant
-from ..plan.model import Build
+from ..plan.model import Build, engine_of
 from ..runtime import torch_api
 from ..runtime.call.describe import describe
+from ..runtime.native import target
 
 _SETTING = re.compile(r"(TORCH)?INDUCTOR_(?!CACHE_DIR|COMPILE_THREADS)")
 
 
+def _digest_of(*patterns: str) -> str:
+    sources = sorted(path for pattern in patterns for path in Path(__file__).parent.parent.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
 @functools.cache
 def software() -> dict[str, str]:
-    package = Path(__file__).parent.parent
-    sources = sorted(path for pattern in ("*.py", "*.cpp", "*.h") for path in package.rglob(pattern))
-    code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     python = sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag
-    return {"aotmod": f"{VERSION}+{code}", "torch": str(torch.__version__), "python": python}
+    return {"aotmod": f"{VERSION}+{_digest_of('**/*.py')}", "torch": str(torch.__version__), "python": python}
+
+
+@functools.cache
+def extensions() -> str:
+    """All that the C++ extensions are tied to."""
+    sources = _digest_of("runtime/native/*.cpp", "runtime/native/*.h")
+    return digest(sources, software()["torch"], torch.version.git_version, software()["python"], platform.machine())
 
 
 @functools.cache
@@ -40,8 +50,10 @@ def _cpu() -> str:
 
 
 def machine(backend: str, accelerators: Sequence[str] = ()) -> dict[str, str]:
-    """What must be the same for a build's programs to run. Plain ATen calls need only their operators."""
-    if backend != "inductor":
+    """What a build's programs need in order to run. Plain ATen calls need only their operators."""
+    if (engine := engine_of(backend, accelerators)) == "llvm":
+        return {**software(), "features": target.description()}
+    if engine != "inductor":
         return dict(software())
     found = {**software(), "cpu": _cpu()}
     if gpus := [device for device in map(torch.device, accelerators) if device.type == "cuda"]:
@@ -51,23 +63,30 @@ def machine(backend: str, accelerators: Sequence[str] = ()) -> dict[str, str]:
 
 
 def mismatches(build: Build) -> list[str]:
-    """Why a build's programs cannot run here, if they cannot."""
+    """Why a build's programs cannot run here, if they cannot. This CPU may have more features than they need."""
+
+    def fits(name: str, now: str) -> bool:
+        then = build.machine.get(name, "?")
+        return set(then.split()) <= set(now.split()) if name == "features" else then == now
+
     here = machine(build.backend, build.computation.accelerators())
-    return [
-        f"{name}: {build.machine.get(name)} -> {now}" for name, now in here.items() if build.machine.get(name) != now
-    ]
+    return [f"{name}: {build.machine.get(name)} -> {now}" for name, now in here.items() if not fits(name, now)]
 
 
-def toolchain(backend: str) -> dict[str, str]:
-    """The C++ compiler ("" if there is none), the user's settings of Inductor, and the threads to tune kernels for."""
-    if backend != "inductor":
+def compiler() -> str:
+    """The path of the C++ compiler, or "" if there is none."""
+    return shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")) or ""
+
+
+def toolchain(engine: str) -> dict[str, str]:
+    """For Inductor: the C++ compiler ("" if there is none), the user's settings, and the threads to tune kernels for."""
+    if engine != "inductor":
         return {}
-    found = shutil.which(os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    status = found and os.stat(found)
+    status = (found := compiler()) and os.stat(found)
     variables = {name: value for name, value in os.environ.items() if _SETTING.match(name)}
     settings = {name: _describe(value) for name, value in torch_api.changed_inductor_settings().items()}
-    compiler = digest(found, status.st_size, status.st_mtime_ns) if status else ""
-    return {"compiler": compiler, "settings": digest(variables, settings), "threads": str(torch.get_num_threads())}
+    identity = digest(found, status.st_size, status.st_mtime_ns) if status else ""
+    return {"compiler": identity, "settings": digest(variables, settings), "threads": str(torch.get_num_threads())}
 
 
 def _describe(setting: Any) -> Any:

@@ -16,6 +16,7 @@ from ..dispatch import catalog, process
 from ..plan import wording
 from ..plan.errors import ArtifactError
 from ..runtime.call.describe import why_unsaveable
+from ..runtime.native import loader
 from ..store import archive, fingerprint
 from .report import Report, count
 
@@ -44,6 +45,7 @@ def save(compiled: Any, path: str | os.PathLike[str]) -> None:
             raise ArtifactError(f"cannot save {variant.name}: {reason}")
         contents.plans.append((name, variant.plan))
         contents.builds += [new for new in variant.chain.builds if all(new is not old for old in contents.builds)]
+    contents.extensions = dict(loader.binaries) if any(build.is_fused for build in contents.builds) else {}
     try:
         archive.write(Path(path), contents)
     except OSError as error:
@@ -56,7 +58,7 @@ class Contents(Report):
     made_with: dict[str, str]
     variants: dict[str, list[str]]  # by what they were traced from: the mode and the arguments of each
     builds: int
-    threads: int  # the most that its fused loops start, or 0 if it has none
+    threads: int  # the most that its Inductor kernels start, or 0 if it has none
     fits: bool
     differences: list[str]  # from the machine that made it
 

@@ -11,10 +11,10 @@ from .. import api
 from ..dispatch import process
 from ..plan import wording
 from ..plan.errors import Fallback
-from ..plan.model import Build, Plan
+from ..plan.model import Build, Plan, Program
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.call.variant import Variant
-from ..runtime.run import graphs
+from ..runtime.run import driver, graphs
 from .report import Report, count
 
 _CHECKS = {
@@ -34,6 +34,7 @@ class PartEntry:
     backend: str
     check: str
     seconds: float
+    aten_calls: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -50,6 +51,7 @@ class VariantEntry:
     check: str = ""  # what came of checking the build against ATen
     seconds: float = 0  # that the build took, wherever it was made
     parts: list[PartEntry] = field(default_factory=list)
+    aten_calls: list[str] = field(default_factory=list)  # the operators that the CPU back end has no kernels for
 
 
 @dataclass
@@ -83,6 +85,7 @@ class Explanation(Report):
             if not variant.parts or self.layers[1:]:
                 lines += [_wrap(f"shared by {count(len(variant.layers), 'layer')}: {_names(variant.layers)}")]
             lines += [_wrap(variant.check)] if variant.check else []
+            lines += [_wrap(f"ATen calls: {', '.join(variant.aten_calls)}")] if variant.aten_calls else []
             lines += [_wrap(f"one part for {_names(p.layers)}: {p.seconds:.1f} s") for p in variant.parts if p.layers]
             if rest := [part.seconds for part in variant.parts if not part.layers]:
                 lines += [f"  {count(len(rest), 'part')} for the code around them: {sum(rest):.1f} s"]
@@ -132,7 +135,7 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
             entry = _entry(variant, chain.builds, layers, number)
             entry.guards = wording.guards(variant.plan) if guards else None
             entry.graph = _graphs(variant.plan, chain.builds) if graph else None
-            sources = (program.source for build in chain.builds for program in build.programs.values())
+            sources = (_source(program) for build in chain.builds for program in build.programs.values())
             entry.code = "\n".join([variant.source, *sources]) if code else None
             report.variants.append(entry)
     for (target, fallback), calls in eager.items():
@@ -144,16 +147,24 @@ def explain(compiled: Any, *, guards: bool = False, graph: bool = False, code: b
     return report
 
 
+def _source(program: Program) -> str:
+    return driver.source(program.schedule, len(program.graph.hints)) if program.schedule else program.source
+
+
 def _entry(variant: Variant, builds: list[Build], layers: list[str], number: int) -> VariantEntry:
     plan, parts = variant.plan, []
     for build in builds:
         verdict, served = build.verdict, plan.layers.get(build.computation.key(), ())
-        check = _CHECKS[verdict.outcome].format(verdict.detail) if build.backend == "inductor" else ""
+        check = _CHECKS[verdict.outcome].format(verdict.detail) if build.is_fused else ""
         names = [name.removeprefix("self.") for name in dict.fromkeys(served)]
-        parts.append(PartEntry(names, "aten" if verdict.on_aten else build.backend, check, build.seconds))
+        calls = sorted(
+            {name for each in build.programs.values() if each.schedule for name in each.schedule.aten_calls()}
+        )
+        parts.append(PartEntry(names, "aten" if verdict.on_aten else build.backend, check, build.seconds, calls))
     backend, check = ("; ".join(dict.fromkeys(getattr(p, name) for p in parts)) for name in ("backend", "check"))
     entry = VariantEntry(variant.name, layers, number, backend, wording.changes(plan, variant.earlier), check=check)
     entry.unsaveable, entry.seconds = why_unsaveable(plan), sum(part.seconds for part in parts)
+    entry.aten_calls = sorted({name for part in parts for name in part.aten_calls})
     entry.parts = parts if plan.links else []
     return entry
 

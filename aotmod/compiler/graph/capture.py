@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...plan.model import Computation, Graph
+from ...plan.model import Computation, Graph, Node
 from ...runtime.run.layout import is_dense, memory_order
 from ...runtime.source import symbol_names
 from ..torch_api import fx, symbolic
@@ -29,8 +29,8 @@ def _keep_layout(graph: Graph, index: int, value: torch.Tensor) -> None:
     size, stride = (list(map(symbolic.hint, numbers)) for numbers in (value.shape, value.stride()))
     if math.prod(size) > 1 and is_dense(size, stride):
         order = memory_order(stride)
-        graph.nodes.append(["lay_out", [graph.outputs[index], order and ["list", *order]], {}, []])
-        graph.outputs[index] = ["ref", len(graph.hints) + len(graph.inputs) + len(graph.nodes) - 1]
+        node = Node("lay_out", [graph.outputs[index], order and ["list", *order]], {}, [])
+        graph.outputs[index] = graph.add(node, graph.tensor_type(graph.outputs[index][1])._replace(offset=0))
 
 
 def capture(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ...plan import model
 from ...plan.constants import encode
-from ...plan.model import Graph, TensorSpec
+from ...plan.model import Graph, TensorSpec, TensorType, Type
+from ...runtime import torch_api
 from ...runtime.run import graphs
-from ...runtime.source import names_in, number_symbols, symbol_names
+from ...runtime.source import accepts, names_in, number_symbols, symbol_names
 from ..torch_api import fakes, fx, resizing
 from ..torch_api.symbolic import Symbols, expression, to_python
 
@@ -53,6 +56,34 @@ def tensor_spec(tensor: Any, size: Any, stride: Any, names: dict[Any, str]) -> T
     return TensorSpec(str(tensor.dtype), str(tensor.device), size, stride)
 
 
+def _type_of(value: Any, base: Any, names: dict[Any, str]) -> Type:
+    """``base`` is the tensor that it is a view of, if any."""
+    if isinstance(value, (tuple, list)):
+        return [_type_of(part, base, names) for part in value]
+    if not isinstance(value, torch.Tensor):
+        return to_python(expression(value), names) if type(value) in (int, torch.SymInt) else None
+    if value.layout is not torch.strided or value.is_nested:
+        return TensorType(str(value.dtype), [], [], 0, False, str(value.device))
+    spec = tensor_spec(value, value.shape, value.stride(), names)
+    is_view = isinstance(base, torch.Tensor) and base.layout is torch.strided
+    offset = expression(value.storage_offset()) - expression(base.storage_offset()) if is_view else 0
+    is_plain = value.is_cpu and not (value.is_conj() or value.is_neg() or torch_api.is_zero_tensor(value))
+    return TensorType(spec.dtype, spec.size, spec.stride, to_python(offset, names), is_plain, spec.device)
+
+
+def typed(graph: Graph) -> Graph:
+    """The graph, with types that hold at its hints. If it has none that do, they are inferred on fake tensors."""
+    if graph.types is not None and accepts(graph.assumed or (), graph.hints):
+        return graph
+    symbols, inputs = fake_inputs(graph, graph.hints)
+    with symbols.faking(), resizing.kept_whole():
+        values = graphs.compute(graph, dict(enumerate(inputs)), run=lambda _, node, values: call_node(node, values))
+    names, nodes = symbol_names(symbols.hints), graphs.numbered(graph)
+    bases = {index: values[node.args[0][1]] for index, node in nodes.items() if graphs.is_view(node.operator)}
+    types = [_type_of(values[index], bases.get(index), names) for index in nodes]
+    return dataclasses.replace(graph, types=types, assumed=symbols.conditions(names))
+
+
 def to_portable(
     module: GraphModule, hints: dict[Any, int], inputs: Sequence[Node], outputs: Sequence[Any]
 ) -> tuple[Graph, dict[str, int]]:
@@ -60,10 +91,13 @@ def to_portable(
     names = symbol_names(hints)
     symbol_refs = {symbol: ["ref", index] for index, symbol in enumerate(hints)}
     refs: dict[Node, Any] = {node: ["ref", len(hints) + index] for index, node in enumerate(inputs)}
-    nodes: list[list[Any]] = []
+    nodes: list[model.Node] = []
+    types: list[Type] = []
 
     def add(name: str, args: list[Any], kwargs: dict[str, Any], tags: Iterable[str] = ()) -> list[Any]:
-        nodes.append([name, args, kwargs, sorted(tags)])
+        nodes.append(model.Node(name, args, kwargs, sorted(tags)))
+        base = node.all_input_nodes[0].meta.get("val") if graphs.is_view(name) else None
+        types.append(_type_of(node.meta.get("val"), base, names))
         return ["ref", len(hints) + len(inputs) + len(nodes) - 1]
 
     def argument(value: Any) -> Any:
@@ -95,7 +129,7 @@ def to_portable(
     values = [node.meta["val"] for node in inputs]
     specs = [tensor_spec(value, value.shape, value.stride(), names) for value in values]
     numbers = {node.name: ref[1] for node, ref in refs.items() if isinstance(ref, list)}
-    return Graph(list(hints.values()), specs, nodes, list(map(argument, outputs))), numbers
+    return Graph(list(hints.values()), specs, nodes, list(map(argument, outputs)), types=types), numbers
 
 
 def _name(target: Any) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,61 +15,83 @@ from ...plan.constants import digest
 from ...plan.errors import summary
 from ...plan.model import Build, Graph, Program, Verdict
 from ...runtime import torch_api
+from ...runtime.native import target
 from ...runtime.run import graphs
 from ...runtime.run.loop import OPERATORS
+from ..cpu import scheduling
+from ..cpu.translation import Untranslatable
 from ..graph import loops
 from ..graph.partition import partition
-from ..graph.portable import Retraced
+from ..graph.portable import Retraced, typed
 from ..torch_api import fakes
-from . import checking, inductor
-from .wrapper import NotNative
+from . import checking
 
 log = logging.getLogger("aotmod")
 
 
 def make_build(empty: Build, backend: Any, inputs: Sequence[Any]) -> Build:
-    """Give a build its programs. ``backend`` is "aten", "inductor" or a user's callable; ``inputs`` are a call's."""
+    """Give a build its programs. ``backend`` is a name or a user's callable, and ``inputs`` are a call's."""
     computation = empty.computation
     variety = digest(empty.backend, empty.machine, empty.toolchain)[:8]
     keys = {key: f"{key}-{variety}" for key in computation.steps}  # kernels are registered under these
-    steps = {keys[key]: graph for key, graph in computation.steps.items()}
-    loops.STEP_GRAPHS.update(steps)
-    nodes = [[n[0], [keys[n[1][0]], *n[1][1:]], *n[2:]] if n[0] in OPERATORS else n for n in computation.graph.nodes]
-    graph = dataclasses.replace(computation.graph, nodes=nodes)
+    loops.STEP_GRAPHS.update({keys[key]: graph for key, graph in computation.steps.items()})
+    nodes = [
+        n._replace(args=[keys[n.args[0]], *n.args[1:]]) if n.operator in OPERATORS else n
+        for n in computation.graph.nodes
+    ]
     with neutral_state():
-        build = _with_inductor(empty, graph, steps, inputs) if backend == "inductor" else empty
-        if not build.programs:
-            programs = (
-                partition(Retraced(graph), computation) if computation.differentiable else {"forward": Program(graph)}
+        graph = dataclasses.replace(computation.graph, nodes=nodes)
+        parts = {"forward": graph, **{keys[key]: step for key, step in computation.steps.items()}}
+        if empty.engine == "llvm":
+            parts = {name: typed(part) for name, part in parts.items()}
+        if computation.differentiable:
+            parts["forward"], parts["backward"] = partition(
+                dataclasses.replace(computation, graph=typed(parts["forward"]))
             )
-            build.programs = programs | {key: Program(step) for key, step in steps.items()}
+        build = _checked(empty, graph, parts, inputs) if empty.is_fused else empty
+        build.programs = build.programs or _plain(empty, parts)
         for program in build.programs.values() if callable(backend) else ():
             _lower_custom(program, backend)
     return build
 
 
-def _with_inductor(empty: Build, graph: Graph, steps: dict[str, Graph], inputs: Sequence[Any]) -> Build:
+def _plain(build: Build, parts: dict[str, Graph]) -> dict[str, Program]:
+    """A partition holds for the sizes that its types do."""
+    programs = {name: Program(part) for name, part in parts.items()}
+    if build.computation.differentiable:
+        programs["forward"].guards += parts["forward"].assumed or []
+    return programs
+
+
+def _lower(build: Build, kept: Container[str]) -> None:
+    if build.engine == "inductor":
+        return importlib.import_module(".inductor", __package__).lower(build, kept)
+    for name, program in build.programs.items():
+        program.schedule, build.binaries[name], program.guards = scheduling.lower(program.graph, target.host(), kept)
+
+
+def _checked(empty: Build, graph: Graph, parts: dict[str, Graph], inputs: Sequence[Any]) -> Build:
     """A build that has been checked. Where there is none to be had, it has no programs, and its verdict says why."""
     kept: set[str] = set()
     first, rounds = "", iter((checking.unusual_suspects, checking.all_suspects))
     while True:
-        build = dataclasses.replace(empty)
+        build = dataclasses.replace(empty, programs=_plain(empty, parts), binaries={})
         try:
-            inductor.lower(build, graph, steps, kept)
+            _lower(build, kept)
             build.verdict = checking.check(build, graph, inputs)
             if first and build.verdict.outcome == "agrees":
                 build.verdict = Verdict("repaired", f"{first}, so {', '.join(sorted(kept))} run as ATen calls")
             return build
         except checking.Disagreement as difference:
             log.info("a build disagrees with ATen: %s", difference)
-            first = first or f"Inductor's kernels {difference}"
+            first = first or f"the kernels {difference}"
             if not (more := next(filter(None, (suspects(difference) - kept for suspects in rounds)), None)):
                 return dataclasses.replace(empty, verdict=Verdict("replaced", first))
             kept |= more
-        except NotNative as reason:
-            return dataclasses.replace(empty, verdict=Verdict("replaced", f"the native driver cannot run it: {reason}"))
+        except Untranslatable as reason:
+            return dataclasses.replace(empty, verdict=Verdict("replaced", f"kernels cannot run it: {reason}"))
         except Exception as error:
-            log.debug("Inductor failed", exc_info=True)
+            log.debug("a backend failed", exc_info=True)
             return dataclasses.replace(
                 empty, verdict=Verdict("failed", f"its kernels could not be built ({summary(error)})")
             )

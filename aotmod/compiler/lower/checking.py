@@ -42,7 +42,8 @@ class Disagreement(Exception):
 
 def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
     """Raises ``Disagreement``. ``graph`` is the computation's, as the build has it."""
-    computation, kernels = dataclasses.replace(build.computation, graph=graph), load_programs(build)
+    computation = dataclasses.replace(build.computation, graph=graph)
+    kernels = {name: make() for name, make in load_programs(build).items()}
     run = differentiable(build, kernels) if computation.differentiable else kernels["forward"]
     subjects = [_Subject(computation, run, inputs, build.guards())]
     for name in sorted(kernels.keys() - {"forward", "backward"}):

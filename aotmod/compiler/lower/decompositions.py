@@ -20,7 +20,6 @@ from ..graph import sealing
 from ..torch_api import codegen, fx
 from ..torch_api.symbolic import SYMBOLIC, Symbols, expression
 from .numbers import Numbers
-from .wrapper import NotNative
 
 aten = torch.ops.aten
 
@@ -42,10 +41,10 @@ def is_known_bad(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 class _Decompositions:
-    """``kept`` names further operators to keep. They are left whole before partitioning, and sealed after it."""
+    """``kept`` names further operators to keep."""
 
-    def __init__(self, kept: Container[str], seal: bool, graph: Graph, symbols: Symbols) -> None:
-        self._kept, self._seal, self._symbols = kept, seal, symbols.values
+    def __init__(self, kept: Container[str], graph: Graph, symbols: Symbols) -> None:
+        self._kept, self._symbols = kept, symbols.values
         self._numbers, self._order, self._inside = Numbers(symbols), sealing.Order(), False
         own = codegen.inductor_decompositions()
         operators = {*own, *(graphs.resolve(node[0]) for node in graph.nodes)}
@@ -57,13 +56,11 @@ class _Decompositions:
 
     def _decompose(self, op: Any, inductors: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op is sealing.EFFECT:
-            return self._once(self._order, op, *args) if self._seal else NotImplemented
+            return self._once(self._order, op, *args)
         is_ordered = fx.draws_numbers(op, args)
         if self._can_seal(op) and (is_ordered or self._is_kept(op, args, kwargs)):
-            return self._sealed(op, args, kwargs, is_ordered) if self._seal else NotImplemented
+            return sealing.call(op, args, kwargs, self._symbols, self._order if is_ordered else None)
         if op in _DIVISIONS and not self._inside and _may_trap(*args, **kwargs):
-            if not self._seal:
-                return NotImplemented
             fx.assert_in_graph((args[1] != 0).all(), "ZeroDivisionError")
             return self._once(op, args[0], torch.where(args[1] == 0, 1, args[1]), **kwargs)
         return inductors(*args, **kwargs) if inductors else NotImplemented
@@ -86,30 +83,9 @@ class _Decompositions:
         numbers = (expression(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) in SYMBOLIC)
         return str(op) in self._kept or is_known_bad(op, args, kwargs) or not all(map(self._numbers.is_exact, numbers))
 
-    def _sealed(self, op: Any, args: Any, kwargs: Any, is_ordered: bool) -> Any:
-        if op is aten.max_pool2d_with_indices.default and _pools_faster_by_channels(args[0]):
-            image = args[0].contiguous(memory_format=torch.channels_last)
-            return tuple(part.contiguous() for part in self._sealed(op, (image, *args[1:]), kwargs, is_ordered))
-        result = sealing.call(op, args, kwargs, self._symbols, self._order if is_ordered else None)
-        sizes = (n for t in pytree.tree_leaves(result) if t is not None for n in t.shape if type(n) in SYMBOLIC)
-        if any(self._numbers.may_overflow(expression(size)) for size in sizes):
-            raise NotNative("the arithmetic behind a tensor's size may not fit in 64 bits")
-        return result
 
-
-def table(kept: Container[str], seal: bool) -> Callable[[Graph, Symbols], dict[Any, Any]]:
-    return lambda graph, symbols: _Decompositions(kept, seal, graph, symbols).table
-
-
-def _pools_faster_by_channels(image: torch.Tensor) -> bool:
-    """ATen uses vectors only across channels, which more than pays for two changes of layout."""
-    is_wide = image.dim() == 4 and type(image.shape[1]) is int and image.shape[1] >= 16
-    return (
-        is_wide
-        and image.is_cpu
-        and image.is_contiguous()
-        and not image.is_contiguous(memory_format=torch.channels_last)
-    )
+def table(kept: Container[str]) -> Callable[[Graph, Symbols], dict[Any, Any]]:
+    return lambda graph, symbols: _Decompositions(kept, graph, symbols).table
 
 
 def _may_trap(a: Any, b: Any, **kwargs: Any) -> bool:

@@ -1,81 +1,60 @@
-"""Lowers a build's graphs with Inductor, and on the CPU compiles each into one library with a native driver."""
+"""Lowers a build's graphs with Inductor, to its own kernels and its own Python wrapper."""
 
 from __future__ import annotations
 
-import logging
+import operator
 from collections.abc import Container
-from concurrent.futures import Future
-from pathlib import Path
+from typing import Any
 
-from ...plan.model import Build, Graph, Program
-from ...runtime.native import loader
+import torch
+from torch.fx import GraphModule, Node
+
+from ...plan.model import Build
 from ...runtime.run import graphs
-from ..graph.partition import partition, separate_outputs
 from ..graph.portable import Retraced
-from ..torch_api import codegen
-from . import convolutions, decompositions, hoisting, writes
-from .driver import Driver
-from .toolchain import Toolchain
-
-log = logging.getLogger("aotmod")
+from ..torch_api import codegen, fx
+from . import decompositions, writes
 
 
-def lower(build: Build, graph: Graph, steps: dict[str, Graph], kept: Container[str]) -> None:
-    """Fill in the build's programs and binaries. ``kept`` names operators that must stay ATen calls."""
-    computation = build.computation
-    on_gpu = bool(computation.accelerators())
-    convolves = not on_gpu and convolutions.are_native(graph)
-    with codegen.inductor_settings(on_gpu, bool(graph.hints), keeps_layouts=convolves):
-        tools = Toolchain(build.toolchain["compiler"])
-        build.programs = {"forward": Program(graph)}
-        node = tools.extension("node.cpp", "-O1") if computation.differentiable and not on_gpu else None
-        if computation.differentiable:
-            joint = Retraced(graph, decompositions.table(kept, seal=False))
-            build.programs = partition(joint, computation, codegen.remove_no_ops)
-        build.programs |= {key: Program(step) for key, step in steps.items()}
-        libraries = {}
+def lower(build: Build, kept: Container[str]) -> None:
+    """Give each of the build's programs its source. ``kept`` names operators that must stay ATen calls."""
+    on_gpu = bool(build.computation.accelerators())
+    with codegen.inductor_settings(on_gpu):
         for name, program in build.programs.items():
-            fresh = {"forward": computation.output_count, "backward": 0}.get(name, len(program.graph.outputs))
-            freeable = _saved_results(build) if name == "backward" else []
-            if program.graph.nodes and (library := _lower_program(program, fresh, freeable, kept, tools, convolves)):
-                program.library = f"{name}.so"
-                libraries[program.library] = library  # it compiles beside Inductor's work on the next graph
-    build.binaries = {
-        name: path.result().read_bytes() for name, path in {loader.SUPPORT: tools.support, **libraries}.items()
-    }
-    if node and (error := node.exception()):  # it rests on more of torch's internals than the rest does
-        log.info("autograd's node stays Python: %s", error)
-    elif node:
-        build.binaries[loader.NODE] = node.result().read_bytes()
+            if not program.graph.nodes:
+                continue
+            fresh = {"forward": build.computation.output_count, "backward": 0}.get(name, len(program.graph.outputs))
+            retraced = Retraced(program.graph, decompositions.table(kept))
+            with retraced.symbols.compiling():
+                _separate_outputs(codegen.remove_no_ops(retraced.module), fresh)
+                writes.protect(retraced.module)
+                program.source, constants = codegen.generate(retraced.module, retraced.inputs, on_gpu)
+            program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in constants.items()}
+            # Its reductions give something for an empty tensor where ATen raises.
+            program.guards += [*retraced.guards(), *(f"{size} >= 1" for size in program.graph.counts)]
 
 
-def _saved_results(build: Build) -> list[int]:
-    """The backward's inputs that the forward has made for it alone."""
-    forward, count = build.programs["forward"].graph, build.computation.output_count
-    saved = enumerate(forward.outputs[count:], symbols := len(forward.hints))
-    return [i for i, ref in saved if ref[1] >= symbols + len(forward.inputs) and ref not in forward.outputs[:count]]
+def _view_root(node: Node) -> Node:
+    while True:
+        source: Any = node.args[0] if node.args else None
+        picks_view = node.target is operator.getitem and fx.is_view(source.target)
+        if not (picks_view or fx.is_view(node.target)):
+            return node
+        node = source
 
 
-def _lower_program(
-    program: Program, fresh: int, freeable: list[int], kept: Container[str], tools: Toolchain, convolves: bool
-) -> Future[Path] | None:
-    """The first ``fresh`` outputs must have memory of their own."""
-    retraced, on_gpu = (
-        Retraced(program.graph, decompositions.table(kept, seal=True)),
-        bool(program.graph.accelerators()),
-    )
-    with retraced.symbols.compiling():
-        separate_outputs(codegen.remove_no_ops(retraced.module), fresh)
-        writes.protect(retraced.module)
-        hoisting.hoist(retraced.module)
-        codegen.mark_freeable(retraced.module, freeable)
-        generated = codegen.generate(retraced.module, retraced.inputs, on_gpu)
-    program.constants = {key: graphs.encode_tensor(tensor) for key, tensor in generated.constants.items()}
-    # Its reductions give something for an empty tensor where ATen raises.
-    program.guards += [*retraced.guards(), *(f"{size} >= 1" for size in program.graph.counts)]
-    if on_gpu:
-        program.source = generated.source
-        return None
-    driver = Driver(generated, program.graph, convolves)
-    program.source = driver.python()
-    return tools.kernels(driver.cpp())
+def _separate_outputs(module: GraphModule, count: int) -> None:
+    """Simplifying can make an output share memory with an input, another output or a saved tensor. Undo that."""
+    output = module.graph.output_node()
+    values = fx.outputs_of(module)
+    taken = {_view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]}
+    for index, value in enumerate(values[:count]):
+        root = _view_root(value)
+        if root in taken or root.op != "call_function":
+            with module.graph.inserting_before(output):
+                values[index] = module.graph.call_function(torch.ops.aten.clone.default, (value,))
+            with value.meta["val"].fake_mode:
+                values[index].meta["val"] = value.meta["val"].clone()
+        taken.add(root)
+    output.args = (tuple(values),)
+    module.recompile()

@@ -17,7 +17,7 @@ from ..graph import portable
 from ..graph.capture import capture
 from ..graph.loops import STEP_GRAPHS, like
 from ..graph.partition import partition
-from ..torch_api import fakes, symbolic
+from ..torch_api import symbolic
 from .tape import Tensors
 
 PURE_STEP = "Return it from the step, as part of the carry or of y."
@@ -35,10 +35,11 @@ def _halves(computation: Computation, own_count: int) -> tuple[Graph, Graph]:
     """What is the same in every step is computed again in the backward, rather than saved for each."""
     graph, first = computation.graph, len(computation.graph.hints)
     changing = graphs.stemming_from(graph, range(first, first + own_count))
-    nodes = [[*node[:3], node[3] + ["recompute"] * (i not in changing)] for i, node in graphs.numbered(graph).items()]
-    with fakes.without_modes(), torch.no_grad(), no_autocast():
-        programs = partition(portable.Retraced(dataclasses.replace(graph, nodes=nodes)), computation)
-    return programs["forward"].graph, programs["backward"].graph
+    nodes = [
+        node if index in changing else node._replace(tags=[*node.tags, "recompute"])
+        for index, node in graphs.numbered(graph).items()
+    ]
+    return partition(dataclasses.replace(computation, graph=dataclasses.replace(graph, nodes=nodes)))
 
 
 def _run(graph: Graph, inputs: list[Any], dead: Container[int] = ()) -> list[Any]:

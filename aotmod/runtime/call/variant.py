@@ -133,6 +133,10 @@ class Variant:
         if chain is not None:
             self._lesson = shortcut.lesson_for(self.plan, chain, self._namespace, set(self._stable), self._exported)
 
+    def reattach(self) -> None:
+        """Take up the C++ extensions, which have just arrived."""
+        self.attach(self.chain and self.chain.again(), self._namespace["eagerly"])
+
     @contextlib.contextmanager
     def recording(self, calls: list[tuple[Any, list[Any]]]) -> Iterator[None]:
         """Note the bare forward kernels, and their inputs, on each call."""

@@ -1,104 +1,296 @@
-// The start of each generated library: Inductor's kernels follow, and then the driver that calls them.
-#include <torch/csrc/inductor/cpp_prefix.h>
-
-#include <exception>
-#include <memory>
-#include <new>
-
-#include "api.h"
-
-#if defined(__clang__) && defined(__linux__)
-// Clang's teams belong to LLVM's OpenMP runtime, but the standard function is answered by the one that torch has
-// loaded, which would give every thread the number 0.
-extern "C" int __kmpc_bound_thread_num(void*);
-#define omp_get_thread_num() __kmpc_bound_thread_num(nullptr)
-#define AOTMOD_SECOND_RUNTIME
-#endif
-
+// Runs a schedule. The generated Python of runtime/run/driver.py is the reference.
 namespace aotmod {
 
-constexpr double kGrain = 32768;  // ATen starts no threads for this many elements or fewer
-
-// The size of a team. A kernel has room for the partial results of as many threads as it was built for.
-inline int team(Call& call, double elements, int built_for) {
-  if (elements <= kGrain) return 1;
-#ifdef AOTMOD_SECOND_RUNTIME
-  kmp_set_blocktime(0);  // idle threads must not spin on the cores that torch's own need
-#endif
-  return std::min(built_for, call.threads());
+inline int64_t multiply(int64_t a, int64_t b) {
+  if (a < 0 || b < 0 || __builtin_mul_overflow(a, b, &a) || a >> 60) refuse("a size is negative, or too large");
+  return a;
 }
 
-template <typename Vector>
-inline Vector tanh(const Vector& x) { return x.tanh(); }
-
-template <typename Vector>
-inline Vector erf(const Vector& x) { return x.erf(); }
-
-#if INDUCTOR_USE_VECTOR_TYPES()
-// ATen's call a library for the exponential, which costs more than all their arithmetic.
-using Floats = at::vec::Vectorized<float>;
-
-// exp(y) + offset, for |y| < 80.
-inline Floats exp_plus(const Floats& y, float offset) {
-  using namespace at::vec;
-  using Ints = Vectorized<int32_t>;
-  const Floats n = (y * Floats(1.44269504f)).round();
-  const Floats rest = fmadd(n, Floats(2.12194440e-4f), fmadd(n, Floats(-0.693359375f), y));  // y - n log 2, in two parts
-  Floats series(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2}) series = fmadd(series, rest, Floats(term));
-  const Floats power = cast<float>((convert_to_int_of_same_size(n) + Ints(127)) << Ints(23));
-  return fmadd(power, fmadd(series * rest, rest, rest), power + Floats(offset));
+// How many bytes a tensor stretches over.
+inline int64_t extent(c10::IntArrayRef size, c10::IntArrayRef stride, int64_t itemsize) {
+  if (std::find(size.begin(), size.end(), 0) != size.end()) return 0;
+  int64_t span = 1;
+  for (size_t dim = 0; dim < size.size(); dim++) span = multiply(span + multiply(size[dim] - 1, stride[dim]), 1);
+  return multiply(span, itemsize);
 }
 
-// As e / (e + 2), where e = exp(2|x|) - 1. Its relative error is under 3e-7.
-inline Floats tanh(const Floats& x) {
-  const Floats size = x.abs(), e = exp_plus(at::vec::minimum(size + size, Floats(20)), -1);
-  return (e / (e + Floats(2))) | (x & Floats(-0.f));
-}
+// A number that is negative is the inverted place of one that depends on the symbols.
+struct Layout {
+  enum Form { kView, kGiven, kOpaque, kNone };
+  int64_t slot = 0, offset = 0;
+  Numbers size, stride;
+  Form form = kNone;
+  caffe2::TypeMeta dtype;
+  PyObject* python_dtype = nullptr;
 
-// By formula 7.1.26 of Abramowitz and Stegun, as in ATen.
-inline Floats erf(const Floats& x) {
-  const Floats size = at::vec::clamp_max(x.abs(), Floats(5)), t = Floats(1) / at::vec::fmadd(size, Floats(0.3275911f), Floats(1));
-  Floats series(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = at::vec::fmadd(series, t, Floats(term));
-  return at::vec::fmadd(exp_plus((size * size).neg(), 0).neg() * t, series, Floats(1)) ^ (x & Floats(-0.f));
-}
-#endif
-
-// An exception that leaves an OpenMP block ends the process. This keeps the first, to be raised after the block.
-class Failure {
-  std::atomic<bool> failed_{false};
-  std::exception_ptr error_;
-
- public:
-  explicit operator bool() const { return failed_.load(std::memory_order_relaxed); }
-  void keep() {
-    if (!failed_.exchange(true)) error_ = std::current_exception();
+  explicit Layout(PyObject* data) {
+    if (data == Py_None) return;
+    auto part = items(data);
+    slot = PyLong_AsLongLong(part[0]), size = numbers(part[2]), stride = numbers(part[3]);
+    offset = PyLong_AsLongLong(part[4]), form = Form(PyLong_AsLong(part[5])), python_dtype = part[1];
+    dtype = caffe2::TypeMeta::fromScalarType(reinterpret_cast<PythonDtype*>(python_dtype)->scalar_type);
   }
-  void raise() {
-    if (*this) std::rethrow_exception(error_);
-  }
-  template <typename Array>
-  std::unique_ptr<Array> allocate(size_t count) {
-    try {
-      return std::make_unique<Array>(count);
-    } catch (...) {
-      keep();
-      return nullptr;
+
+  static std::vector<Layout> all(PyObject* data) { return {items(data).begin(), items(data).end()}; }
+};
+
+struct Instruction {
+  enum Kind { kAllocate, kRun, kCall, kFree } kind;
+  std::vector<Layout> operands, results;
+  void (*code)(int64_t*);
+  Owned aten;
+
+  explicit Instruction(PyObject* data)
+      : kind(Kind(PyLong_AsLong(items(data)[0]))),
+        operands(Layout::all(items(data)[1])),
+        results(Layout::all(items(data)[2])),
+        code(kind == kRun ? reinterpret_cast<void (*)(int64_t*)>(PyLong_AsVoidPtr(items(data)[3])) : nullptr),
+        aten(items(data)[3]) {}
+};
+
+struct Schedule : Kernels {
+  std::vector<Layout> inputs, outputs;
+  std::vector<Instruction> instructions;
+  Owned constants, compute_numbers, as_promised, owner;
+  int64_t work, symbol_count, slot_count, frame_bytes;
+  std::vector<char> is_given;  // by slot: whether the very tensor that came in is handed on
+  mutable std::vector<std::pair<Numbers, std::vector<int64_t>>> recent;  // numbers by symbols, under Python's lock
+
+  explicit Schedule(PyObject* const* args)
+      : inputs(Layout::all(args[0])),
+        outputs(Layout::all(args[3])),
+        instructions(items(args[2]).begin(), items(args[2]).end()),
+        constants(args[1]), compute_numbers(args[5]), as_promised(args[9]), owner(args[10]),
+        work(PyLong_AsLongLong(args[4])), symbol_count(PyLong_AsLong(args[6])),
+        slot_count(PyLong_AsLong(args[7])), frame_bytes(PyLong_AsLong(args[8])),
+        is_given(slot_count) {
+    auto note = [&](const std::vector<Layout>& layouts) {
+      for (const Layout& each : layouts) {
+        if (each.form == Layout::kGiven || each.form == Layout::kOpaque) is_given[each.slot] = true;
+      }
+    };
+    note(outputs);
+    for (const Instruction& each : instructions) {
+      if (each.kind == Instruction::kCall) note(each.operands);
     }
+  }
+
+  const std::vector<int64_t>& numbers_for(c10::IntArrayRef symbols) const {
+    for (auto& [known, values] : recent) {
+      if (symbols == c10::IntArrayRef(known)) return values;
+    }
+    Owned found = checked(PyObject_Call(compute_numbers, to_tuple(symbols), nullptr));
+    std::vector<int64_t> values;
+    for (PyObject* item : items(found)) {
+      int overflow = 0;
+      values.push_back(PyFloat_Check(item) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(item)) : PyLong_AsLongLongAndOverflow(item, &overflow));
+      if (overflow) refuse("a number does not fit in 64 bits");
+    }
+    if (recent.size() == 8) recent.pop_back();
+    return recent.emplace(recent.begin(), Numbers(symbols.begin(), symbols.end()), std::move(values))->second;
   }
 };
 
-// A frame holds a driver's small buffers. Unless it is tiny it is not on the stack, which may be small.
-template <typename Frame>
-inline void run_in(Call& call) {
-  if constexpr (sizeof(Frame) <= 2048) {
-    Frame frame;
-    frame.run(call);
-  } else {
-    char* memory = call.frame(sizeof(Frame) + alignof(Frame));
-    (new (memory + -reinterpret_cast<uintptr_t>(memory) % alignof(Frame)) Frame)->run(call);
+// One call, or all the steps of a loop.
+class Call {
+ protected:
+  enum Word { kFailed, kHasTeam, kFrame, kSlots };
+  static constexpr int64_t kLong = 1 << 18;  // operations
+  struct Slot {
+    c10::Storage storage;  // held, since another thread may give a tensor new memory while the kernels read the old
+    at::TensorBase tensor;
+  };
+  struct Thread {
+    std::vector<char> spare_frame;
+    bool has_team = false;
+  };
+
+  const Schedule& schedule_;
+  const c10::IntArrayRef symbols_;
+  c10::SmallVector<int64_t, 128> table_;
+  c10::SmallVector<Slot, 32> slots_;
+  std::vector<char> frame_;
+  Thread& thread_;
+  PyThreadState* unlocked_ = nullptr;
+  bool keeps_memory_ = false;  // for the next step
+
+  static Thread& this_thread() {
+    thread_local Thread state;
+    return state;
   }
+
+  char*& data(int64_t slot) { return reinterpret_cast<char*&>(table_[kSlots + slot]); }
+  int64_t number(int64_t n) const { return n >= 0 ? n : table_[kSlots + slots_.size() + ~n]; }
+
+  Numbers known(const Numbers& sizes) const {
+    Numbers found(sizes);
+    for (int64_t& n : found) n = number(n);
+    return found;
+  }
+
+  // Whether kernels can read a tensor as this layout, but for some dimensions in front.
+  bool fits(const Layout& layout, const at::TensorBase& t, size_t skipped) const {
+    if (!is_plain(t) || t.dtype() != layout.dtype || t.dim() != int64_t(layout.size.size() + skipped)) return false;
+    const int64_t *size = t.sizes().data() + skipped, *stride = t.strides().data() + skipped;
+    for (size_t dim = 0; dim < layout.size.size(); dim++) {
+      if (size[dim] != number(layout.size[dim])) return false;
+      if (size[dim] != 1 && stride[dim] != number(layout.stride[dim]) && t.numel()) return false;
+    }
+    return true;
+  }
+
+  void hold(int64_t slot, const at::TensorBase& t) {
+    const c10::Storage& storage = slots_[slot].storage = t.unsafeGetTensorImpl()->unsafe_storage();
+    data(slot) = static_cast<char*>(storage.mutable_data());  // a lazy clone shares its memory until someone may write
+    if (int64_t bytes = extent(t.sizes(), t.strides(), t.itemsize())) {
+      int64_t start = multiply(t.storage_offset(), t.itemsize());
+      if (!data(slot) || uint64_t(start + bytes) > storage.nbytes()) refuse("an input's storage is too small for it");
+      data(slot) += start;
+    }
+  }
+
+  void allocate(const Layout& layout) {
+    c10::Storage& storage = slots_[layout.slot].storage;
+    if (!storage || storage.use_count() > 1) {
+      storage = new_storage(extent(known(layout.size), known(layout.stride), layout.dtype.itemsize()));
+    }
+    data(layout.slot) = static_cast<char*>(storage.mutable_data());
+  }
+
+  void call_aten(const Instruction& instruction) {
+    Locked lock;
+    c10::AutoGradMode no_grad(false);
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    c10::SmallVector<PyObject*, 16> given;
+    for (int64_t symbol : symbols_) given.push_back(PyLong_FromLongLong(symbol));
+    for (const Layout& operand : instruction.operands) given.push_back(THPVariable_Wrap(tensor(operand)));
+    Owned results = checked(PyObject_CallOneArg(instruction.aten, checked(steal_into<PyList_New>(given))));
+    for (size_t i = 0; i < instruction.results.size(); i++) {
+      const Layout& layout = instruction.results[i];
+      Owned result = items(results)[i];
+      if (layout.form == Layout::kOpaque || fits(layout, unpack(result), 0)) {
+        take(layout, unpack(result));
+        continue;
+      }
+      Owned size = to_tuple(known(layout.size)), stride = to_tuple(known(layout.stride));
+      PyObject* args[] = {result, size, stride, layout.python_dtype};
+      take(layout, unpack(checked(PyObject_Vectorcall(schedule_.as_promised, args, 4, nullptr))));
+    }
+  }
+
+ public:
+  Call(const Schedule& schedule, c10::IntArrayRef symbols)
+      : schedule_(schedule), symbols_(symbols), table_(kSlots + schedule.slot_count), slots_(schedule.slot_count),
+        thread_(this_thread()) {
+    if (schedule.compute_numbers != Py_None) {
+      Locked lock;
+      const std::vector<int64_t>& values = schedule.numbers_for(symbols);
+      table_.append(values.begin(), values.end());
+    }
+    frame_.swap(thread_.spare_frame);
+    if (frame_.size() < size_t(schedule.frame_bytes + 64)) frame_.resize(schedule.frame_bytes + 64);
+    table_[kFrame] = (reinterpret_cast<int64_t>(frame_.data()) + 63) / 64 * 64;
+    table_[kHasTeam] = thread_.has_team;
+    auto constants = items(schedule.constants);
+    for (size_t i = 0; i < constants.size(); i++) take(schedule.inputs[input_count() + i], unpack(constants[i]));
+  }
+
+  ~Call() {
+    lock();
+    thread_.has_team |= bool(table_[kHasTeam]);
+    frame_.swap(thread_.spare_frame);
+  }
+
+  size_t input_count() const { return schedule_.inputs.size() - items(schedule_.constants).size(); }
+
+  void take(const Layout& layout, const at::TensorBase& t) {
+    if (schedule_.is_given[layout.slot]) slots_[layout.slot].tensor = t;
+    if (layout.form == Layout::kOpaque) return;
+    if (!fits(layout, t, 0)) refuse("an input has an unexpected kind, dtype, sizes or strides");
+    hold(layout.slot, t);
+  }
+
+  // Lets other Python threads run, if so many calls are long together.
+  void unlock_if_long(int64_t calls = 1) {
+    if (double(number(schedule_.work)) * calls > kLong) unlocked_ = PyEval_SaveThread();
+  }
+
+  void lock() {
+    if (unlocked_) PyEval_RestoreThread(std::exchange(unlocked_, nullptr));
+  }
+
+  void run() {
+    for (const Instruction& each : schedule_.instructions) {
+      if (each.kind == Instruction::kRun) {
+        each.code(table_.data());
+        if (table_[kFailed]) refuse("a kernel met a value that ATen refuses, or found no memory");
+      } else if (each.kind == Instruction::kAllocate) {
+        for (const Layout& layout : each.results) allocate(layout);
+      } else if (each.kind == Instruction::kCall) {
+        call_aten(each);
+      } else if (!keeps_memory_) {
+        for (const Layout& layout : each.operands) slots_[layout.slot] = {};
+      }
+    }
+  }
+
+  at::TensorBase tensor(const Layout& layout) {
+    if (layout.form == Layout::kNone) return {};
+    const Slot& slot = slots_[layout.slot];
+    if (layout.form != Layout::kView && slot.tensor.defined()) return slot.tensor;
+    const int64_t start = (data(layout.slot) - static_cast<const char*>(slot.storage.data())) / layout.dtype.itemsize();
+    return new_tensor(slot.storage, layout.dtype, known(layout.size), known(layout.stride), start + number(layout.offset));
+  }
+};
+
+inline Numbers symbols_of(const Schedule& schedule, PyObject* inputs) {
+  const size_t tensors = schedule.inputs.size() - items(schedule.constants).size();
+  if (items(inputs).size() != schedule.symbol_count + tensors) refuse("an input is missing");
+  Numbers symbols;
+  for (PyObject* item : items(inputs).slice(0, schedule.symbol_count)) {
+    int overflow = !PyLong_Check(item);
+    symbols.push_back(overflow ? 0 : PyLong_AsLongLongAndOverflow(item, &overflow));
+    if (overflow) refuse("an input is not an int of 64 bits");
+  }
+  return symbols;
+}
+
+// It empties the list, so that each input can be freed after its last use.
+inline PyObject* run_for_python(PyObject* capsule, PyObject* inputs) {
+  if (!PyList_CheckExact(inputs)) return PyErr_Format(PyExc_TypeError, "kernels take a list");
+  return raising([&] {
+    const Schedule& schedule = unwrap<Schedule>(capsule);
+    const Numbers symbols = symbols_of(schedule, inputs);
+    Call call(schedule, symbols);
+    for (size_t i = 0; i < call.input_count(); i++) call.take(schedule.inputs[i], unpack(items(inputs)[symbols.size() + i]));
+    Py_TYPE(inputs)->tp_clear(inputs);
+    call.unlock_if_long();
+    call.run();
+    call.lock();
+    c10::SmallVector<PyObject*, 32> outputs;
+    for (const Layout& layout : schedule.outputs) outputs.push_back(THPVariable_Wrap(call.tensor(layout)));
+    return steal_into(outputs);
+  });
+}
+
+inline void run_for_node(const Kernels& kernels, c10::IntArrayRef symbols, Tensors& inputs, Tensors& outputs, bool has_lock) {
+  const Schedule& schedule = static_cast<const Schedule&>(kernels);
+  Call call(schedule, symbols);
+  if (inputs.size() != call.input_count() || int64_t(symbols.size()) != schedule.symbol_count) refuse("an input is missing");
+  for (size_t i = 0; i < inputs.size(); i++) call.take(schedule.inputs[i], inputs[i]);
+  inputs.clear();
+  if (has_lock) call.unlock_if_long();
+  call.run();
+  call.lock();
+  for (const Layout& layout : schedule.outputs) outputs.push_back(call.tensor(layout));
+}
+
+// The fields of a Schedule -> its kernels
+inline PyObject* bind(PyObject*, PyObject* const* args, Py_ssize_t) {
+  static PyMethodDef definition = {"kernels", run_for_python, METH_O, nullptr};
+  auto* schedule = new Schedule(args);
+  schedule->call = run_for_node;
+  return method_of(wrap(schedule), definition);
 }
 
 }  // namespace aotmod

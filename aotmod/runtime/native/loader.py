@@ -1,10 +1,8 @@
-"""Loads native code from bytes, so that a fresh build and a stored one take the same route."""
+"""Loads the C++ extensions from bytes, so that fresh ones and stored ones take the same route."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import hashlib
 import importlib.machinery
 import importlib.util
 import itertools
@@ -18,11 +16,11 @@ import torch
 
 from .. import torch_api
 
-SUPPORT, NODE = "support.so", "node.so"  # the names of support.cpp and node.cpp, compiled, among a build's binaries
+SUPPORT, NODE = "support", "node"  # each is compiled from the .cpp file of its name
 
-support: Any = None  # each extension, once any build has brought it
+support: Any = None  # each extension, once it has arrived
 node: Any = None
-_libraries: dict[bytes, ctypes.CDLL] = {}
+binaries: dict[str, bytes] = {}  # of those that have
 _serial = itertools.count()
 
 
@@ -49,24 +47,15 @@ def _extension(name: str, binary: bytes) -> Any:
         return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=path))
 
 
-def load_extensions(binaries: dict[str, bytes]) -> None:
+def load_extensions(found: dict[str, bytes]) -> None:
     global support, node
-    if support is None and SUPPORT in binaries:
-        module, probe = _extension("aotmod_support", binaries[SUPPORT]), torch.empty(0, device="cpu")
+    if SUPPORT in found:
+        module, probe = _extension("aotmod_support", found[SUPPORT]), torch.empty(0, device="cpu")
         if module.impl_address(probe) != torch_api.impl_address(probe):
             raise ImportError("this torch lays out its Python tensors in an unknown way")
-        support = module
-    if node is None and NODE in binaries:
-        node = _extension("aotmod_node", binaries[NODE])
-
-
-def load_run(binary: bytes, symbol: str) -> Any:
-    """One function of a compiled driver, as a callable that takes a list of tensors and ints."""
-    key = hashlib.sha256(binary).digest()
-    if key not in _libraries:
-        with _as_file(binary) as path:
-            _libraries[key] = ctypes.CDLL(path)
-    return support.bind_run(ctypes.cast(_libraries[key][symbol], ctypes.c_void_p).value)
+        support, binaries[SUPPORT] = module, found[SUPPORT]
+    if NODE in found:
+        node, binaries[NODE] = _extension("aotmod_node", found[NODE]), found[NODE]
 
 
 def is_native(kernels: Any) -> bool:

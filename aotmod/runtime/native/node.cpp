@@ -1,4 +1,4 @@
-// The Python extension with the autograd node of a call whose kernels are all native. Only training builds compile it.
+// The Python extension with the autograd node of a call whose kernels are all native.
 // runtime/run/autograd.py is the reference, and takes each backward that is not an ordinary one.
 #include <Python.h>
 #include <ATen/SavedTensorHooks.h>
@@ -8,19 +8,11 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "api.h"
 #include "python.h"
 
 namespace aotmod {
 
 namespace autograd = torch::autograd;
-using Numbers = c10::SmallVector<int64_t, 8>;
-
-inline Numbers numbers(PyObject* sequence) {
-  Numbers found;
-  for (PyObject* item : items(sequence)) found.push_back(PyLong_AsLongLong(item));
-  return found;
-}
 
 struct Function {
   Owned forward, backward, in_python, irregular_backward;
@@ -40,12 +32,6 @@ inline uint64_t fingerprint(const at::TensorBase& t) {
 }
 
 inline uint32_t version(const at::TensorBase& t) { return t.is_inference() ? 0 : t.unsafeGetTensorImpl()->version_counter().current_version(); }
-
-inline Owned to_tuple(const Tensors& tensors) {
-  c10::SmallVector<PyObject*, 32> objects;
-  for (const at::TensorBase& t : tensors) objects.push_back(THPVariable_Wrap(t));
-  return Owned::steal(steal_into(objects));
-}
 
 struct CompiledBackward : autograd::Node {
   std::shared_ptr<const Function> function;
@@ -83,7 +69,13 @@ struct CompiledBackward : autograd::Node {
     for (size_t i = 0; i < gradients.size(); i++) regular = regular && gradients[i].defined() && is_plain(gradients[i]);
     for (size_t i = 0; i < gradients.size(); i++) values.push_back(regular ? laid_out(std::move(gradients[i]), function->orders[i]) : gradients[i]);
     const Kernels& kernels = Function::kernels(function->backward);
-    regular ? kernels.call(kernels, symbols, values, results, false) : in_python(values, spare, results);
+    try {
+      regular ? kernels.call(kernels, symbols, values, results, false) : in_python(values, spare, results);
+    } catch (const PythonError& error) {  // of an ATen call. The engine knows pybind11's form of it.
+      Locked lock;
+      error.restore();
+      throw pybind11::error_already_set();
+    }
     autograd::variable_list found(std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
     if (regular && is_last) deliver(found);
     return found;
@@ -129,11 +121,9 @@ struct CompiledBackward : autograd::Node {
     uint64_t versions = 0;
     for (const at::TensorBase& t : spare) versions += version(t);
     pybind11::gil_scoped_acquire lock;
-    c10::SmallVector<PyObject*, 8> ints;
-    for (int64_t symbol : symbols) ints.push_back(PyLong_FromLongLong(symbol));
     c10::SmallVector<PyObject*, 32> needed;
     for (size_t i = 0; i < num_outputs(); i++) needed.push_back(PyBool_FromLong(task_should_compute_output(i)));
-    Owned given[] = {Owned::steal(steal_into(ints)), to_tuple(values), to_tuple(spare), versions == spare_versions ? Py_False : Py_True,
+    Owned given[] = {to_tuple(c10::IntArrayRef(symbols)), to_tuple(values), to_tuple(spare), versions == spare_versions ? Py_False : Py_True,
                      Owned::steal(steal_into(needed))};
     Owned found = Owned::steal(PyObject_CallFunctionObjArgs(function->irregular_backward, given[0].get(), given[1].get(), given[2].get(), given[3].get(), given[4].get(), nullptr));
     if (!found) throw pybind11::error_already_set();

@@ -39,18 +39,15 @@ class Blocks {
 };
 
 // A program's own allocator, and the profiler, must see every allocation.
-inline c10::DataPtr allocate(c10::Allocator* allocator, size_t extent) {
-  bool is_ours = Blocks::serve(extent) && allocator == c10::GetDefaultCPUAllocator() && !c10::memoryProfilingEnabled();
-  return is_ours ? Blocks::take(extent) : allocator->allocate(extent);
+inline c10::Storage new_storage(size_t bytes) {
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  bool is_ours = Blocks::serve(bytes) && allocator == c10::GetDefaultCPUAllocator() && !c10::memoryProfilingEnabled();
+  return {c10::Storage::use_byte_size_t(), bytes, is_ours ? Blocks::take(bytes) : allocator->allocate(bytes), allocator, true};
 }
 
-inline at::TensorBase new_tensor(const View& v, c10::ScalarType dtype) {
-  c10::IntArrayRef size(v.size, v.rank), stride(v.stride, v.rank);
-  const size_t extent = bytes(v);
-  c10::Allocator* allocator = c10::GetCPUAllocator();
-  c10::Storage storage(c10::Storage::use_byte_size_t(), extent, allocate(allocator, extent), allocator, true);
-  auto t = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::fromScalarType(dtype));
-  t.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride);
+inline at::TensorBase new_tensor(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef size, c10::IntArrayRef stride, int64_t offset) {
+  auto t = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  t.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
   return t;
 }
 

@@ -4,6 +4,28 @@ extern PyObject* THPVariableClass;
 
 namespace aotmod {
 
+using Numbers = c10::SmallVector<int64_t, 6>;
+using Tensors = c10::SmallVector<at::TensorBase, 32>;
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse(const char* why) { throw std::runtime_error(why); }
+
+// Python's lock, whether or not this thread has it already.
+class Locked {
+  const PyGILState_STATE state_ = PyGILState_Ensure();
+
+ public:
+  ~Locked() { PyGILState_Release(state_); }
+};
+
+// Takes Python's current exception, to carry it through C++. Whoever catches it must restore it.
+class PythonError {
+  PyObject *type_, *value_, *traceback_;
+
+ public:
+  PythonError() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  void restore() const { PyErr_Restore(type_, value_, traceback_); }
+};
+
 // A reference, which may be null. It is made and ends under Python's lock.
 class Owned {
   PyObject* object_;
@@ -19,6 +41,13 @@ class Owned {
   }
   PyObject* get() const { return object_; }
   operator PyObject*() const { return object_; }
+};
+
+inline Owned checked(PyObject* made) { return made ? Owned::steal(made) : throw PythonError(); }
+
+struct PythonDtype {
+  PyObject_HEAD
+  c10::ScalarType scalar_type;
 };
 
 // The loader checks this layout.
@@ -50,6 +79,24 @@ inline PyObject* steal_into(c10::SmallVectorImpl<PyObject*>& values) {
   return sequence;
 }
 
+inline Numbers numbers(PyObject* sequence) {
+  Numbers found;
+  for (PyObject* item : items(sequence)) found.push_back(PyLong_AsLongLong(item));
+  return found;
+}
+
+inline Owned to_tuple(c10::IntArrayRef ints) {
+  c10::SmallVector<PyObject*, 8> objects;
+  for (int64_t each : ints) objects.push_back(PyLong_FromLongLong(each));
+  return Owned::steal(steal_into(objects));
+}
+
+inline Owned to_tuple(const Tensors& tensors) {
+  c10::SmallVector<PyObject*, 32> objects;
+  for (const at::TensorBase& t : tensors) objects.push_back(THPVariable_Wrap(t));
+  return Owned::steal(steal_into(objects));
+}
+
 template <typename T>
 inline T& unwrap(PyObject* capsule) { return *static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
@@ -64,6 +111,8 @@ template <typename Body>
 inline PyObject* raising(Body body) {
   try {
     return body();
+  } catch (const PythonError& error) {
+    error.restore();
   } catch (const c10::Error& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -72,10 +121,8 @@ inline PyObject* raising(Body body) {
   return nullptr;
 }
 
-// A driver, as the other extension calls it. It may empty the inputs, and a None among its outputs is undefined.
-using Tensors = c10::SmallVector<at::TensorBase, 32>;
+// A schedule, as the other extension calls it. It empties the inputs, and a None among its outputs is undefined.
 struct Kernels {
-  void (*driver)(Call&);
   void (*call)(const Kernels&, c10::IntArrayRef symbols, Tensors& inputs, Tensors& outputs, bool has_lock);
 };
 

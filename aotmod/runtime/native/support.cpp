@@ -1,32 +1,29 @@
-// The Python extension that runs generated drivers and holds references. Compiled once for each torch and Python.
+// The Python extension that runs schedules and holds references. Compiled once for each torch and Python.
 #include <Python.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/TensorBase.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+#include <atomic>
+#include <bit>
+#include <chrono>
 
 namespace at {  // ATen/Context.h would take seconds to compile
 struct Context {
   bool deterministicAlgorithms() const;
 };
 Context& globalContext();
+int get_num_threads();
 }  // namespace at
 
-#include "api.h"
 #include "python.h"
-#include "threads.h"
-#include "vectors.h"
-#include "matrix.h"
-#include "tiles.h"
-#include "matmul.h"
-#include "convolution.h"
-#include "attention.h"
 #include "outputs.h"
-#include "call.h"
+#include "driver.h"
 #include "loop.h"
 #include "held.h"
 #include "shortcut.h"
@@ -36,24 +33,6 @@ Context& globalContext();
 namespace aotmod {
 
 using Args = PyObject* const*;
-
-PyObject* run(PyObject* capsule, PyObject* inputs) {
-  if (!PyList_CheckExact(inputs)) return PyErr_Format(PyExc_TypeError, "kernels take a list");
-  return raising([&] {
-    PythonCall call(inputs);
-    unwrap<Kernels>(capsule).driver(call);
-    return call.result();
-  });
-}
-
-PyObject* bind_run(PyObject*, PyObject* address) {
-  static PyMethodDef definition = {"kernels", run, METH_O, nullptr};
-  auto natively = [](const Kernels& kernels, c10::IntArrayRef symbols, Tensors& inputs, Tensors& outputs, bool has_lock) {
-    NativeCall call(symbols, inputs, outputs, has_lock);
-    kernels.driver(call);
-  };
-  return method_of(wrap(new Kernels{reinterpret_cast<void (*)(Call&)>(PyLong_AsVoidPtr(address)), natively}), definition);
-}
 
 // (steps, exported) -> (get, refresh, forget)
 PyObject* hold(PyObject*, Args args, Py_ssize_t) {
@@ -116,7 +95,7 @@ PyObject* impl_address(PyObject*, PyObject* tensor) {
 }  // namespace aotmod
 
 PyMODINIT_FUNC PyInit_aotmod_support() {
-  static PyMethodDef methods[] = {{"bind_run", aotmod::bind_run, METH_O, nullptr},
+  static PyMethodDef methods[] = {{"bind", PyCFunction(aotmod::bind), METH_FASTCALL, nullptr},
                                   {"hold", PyCFunction(aotmod::hold), METH_FASTCALL, nullptr},
                                   {"shortcut", PyCFunction(aotmod::shortcut), METH_FASTCALL, nullptr},
                                   {"run_steps", PyCFunction(aotmod::run_steps), METH_FASTCALL, nullptr},

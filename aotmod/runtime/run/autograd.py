@@ -31,7 +31,7 @@ def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | 
     devices = list(map(torch.device, computation.accelerators()))
     no_gradients = (None,) * symbol_count
     as_saved = _SavedLayouts(build.programs["backward"].graph, len(forward_graph.outputs) - output_count)
-    returns_views = not build.programs["forward"].source
+    returns_views = not (build.programs["forward"].source or build.programs["forward"].schedule)
 
     # Where each input sits among the saved tensors, by its position in the call.
     saved_at = {ref[1]: i for i, ref in enumerate(forward_graph.outputs[output_count:])}

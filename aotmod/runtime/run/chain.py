@@ -61,6 +61,12 @@ class Chain:
     def builds(self) -> list[Build]:
         return list({id(each.build): each.build for each in (*self._parts.values(), *self._later)}.values())
 
+    def again(self) -> Chain:
+        """With the kernels that its executables have now."""
+        chain = Chain(self._plan, self._parts, self._find)
+        chain._later += self._later
+        return chain
+
     def bare(self) -> Kernels:
         """The forward kernels, with no autograd around them."""
         return self._join(lambda executable: executable.bare, self._plan.links)

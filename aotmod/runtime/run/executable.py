@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,67 +11,55 @@ import torch
 from ...plan.model import Build, Program
 from .. import torch_api
 from ..native import loader
-from ..source import SIZE_NAMES, run_source
-from . import gpu, graphs, loop, sealed
+from . import graphs, loop, wrappers
 from .autograd import differentiable
 from .derived import Deriver
+from .driver import Driver
 from .graphs import Kernels
-from .layout import as_promised
-
-EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
 class Executable:
     """``run(inputs)`` gives the outputs, with an autograd node behind them in training."""
 
     def __init__(self, build: Build, derive: Deriver | None = None) -> None:
-        self.build, computation = build, build.computation
-        self._output_count = computation.output_count
-        self.kernels = load_programs(build)
-        for name in build.programs.keys() - {"forward", "backward"}:
-            loop.register_step(name, self.kernels[name], build.programs[name])
-        # Any other code is made of ATen calls, which autograd and autocast would see.
-        self.is_native = loader.is_native(self.kernels["forward"])
-        self.run: Kernels = (
-            differentiable(build, self.kernels, derive) if computation.differentiable else self.kernels["forward"]
-        )
+        self.build, self._derive, self._output_count = build, derive, build.computation.output_count
+        self._programs = load_programs(build)
+        self.bind()
+
+    def bind(self) -> None:
+        """It is done again when a C++ extension arrives."""
+        build, kernels = self.build, {name: make() for name, make in self._programs.items()}
+        for name in kernels.keys() - {"forward", "backward"}:
+            loop.register_step(name, kernels[name], build.programs[name])
+        # Any other code makes ATen calls that autograd and autocast would see.
+        self.is_native, self._forward = loader.is_native(kernels["forward"]), kernels["forward"]
+        self.run = differentiable(build, kernels, self._derive) if build.computation.differentiable else self._forward
 
     def bare(self, inputs: list[Any]) -> Sequence[Any]:
         """The outputs, with no autograd node."""
-        return self.kernels["forward"](inputs)[: self._output_count]
+        return self._forward(inputs)[: self._output_count]
 
 
-def wrapper_namespace() -> dict[str, Any]:
-    extern_kernels = types.SimpleNamespace(**{name: getattr(torch, name) for name in EXTERN_KERNELS})
-    return {
-        **torch_api.wrapper_names(),
-        **SIZE_NAMES,
-        "inf": math.inf,
-        "nan": math.nan,
-        "extern_kernels": extern_kernels,
-        "as_promised": as_promised,
-        "sealed": sealed,
-    }
-
-
-def load_programs(build: Build) -> dict[str, Kernels]:
-    loader.load_extensions(build.binaries)
+def load_programs(build: Build) -> dict[str, Callable[[], Kernels]]:
+    """For each program, a function that gives its kernels in the fastest form that there is by then."""
     return {name: _load(program, build, name) for name, program in build.programs.items()}
 
 
-def _load(program: Program, build: Build, title: str) -> Kernels:
+def _load(program: Program, build: Build, name: str) -> Callable[[], Kernels]:
+    if program.schedule:
+        return Driver(program.schedule, build.binaries[name], len(program.graph.hints), name).kernels
+    kernels: Kernels
     if program.custom is not None:
-        return functools.partial(_call_custom, program.custom)
-    if not program.source:
-        return graphs.to_kernels(program.graph, title)
-    constants = {name: graphs.decode_tensor(*map(graphs.argument, data)) for name, data in program.constants.items()}
-    if program.library:
-        namespace = {**wrapper_namespace(), **constants}
-        namespace["load_run"] = functools.partial(loader.load_run, build.binaries[program.library])
-        return run_source(program.source, title, namespace)["call"]
-    module = torch_api.load_inductor_module(program.source)
-    vars(module).update(constants)
-    return gpu.checked(module.call, program.graph)
+        kernels = functools.partial(_call_custom, program.custom)
+    elif program.source:
+        module = torch_api.load_inductor_module(program.source)
+        vars(module).update(
+            {key: graphs.decode_tensor(*map(graphs.argument, data)) for key, data in program.constants.items()}
+        )
+        kernels = wrappers.checked(module.call, program.graph)
+    else:
+        kernels = graphs.to_kernels(program.graph, name)
+    return lambda: kernels
 
 
 def _call_custom(function: Any, inputs: list[Any]) -> Sequence[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import math
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -11,13 +12,12 @@ from typing import Any
 import torch
 
 from ...plan.constants import decode
-from ...plan.model import Graph, TensorSpec
+from ...plan.model import Graph, Layout, Node, TensorSpec, TensorType
 from .. import torch_api
 from ..source import as_tuple, evaluate, function_source, identifier, number_symbols, run_source
 from .layout import copy_exactly, lay_out, span
 
 Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
-Node = list[Any]  # see Graph
 Values = dict[int, Any]  # by number
 
 PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
@@ -44,11 +44,29 @@ def is_users(name: str) -> bool:
     return "." in name and name.partition(".")[0] not in ("aten", "prims", "prim")
 
 
-def dtype_of(spec: TensorSpec) -> torch.dtype:
+def _is_operator(name: str) -> bool:
+    return "." in name and not name.startswith("higher_order.") and name != "prims.fma.default"
+
+
+@functools.cache
+def is_view(name: str) -> bool:
+    """Whether the result may be in the memory of the first argument."""
+    return name in ("lay_out", "aten._unsafe_view.default") or (_is_operator(name) and resolve(name).is_view)
+
+
+def is_random(name: str) -> bool:
+    return _is_operator(name) and torch.Tag.nondeterministic_seeded in resolve(name).tags
+
+
+def returns_nothing(name: str) -> bool:
+    return _is_operator(name) and torch_api.returns_nothing(resolve(name))
+
+
+def dtype_of(spec: TensorSpec | TensorType | Layout) -> torch.dtype:
     return getattr(torch, spec.dtype.removeprefix("torch."))
 
 
-def layout_of(spec: TensorSpec, symbols: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+def layout_of(spec: TensorSpec | TensorType, symbols: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The sizes and the strides."""
     return [evaluate(n, symbols) for n in spec.size], [evaluate(n, symbols) for n in spec.stride]
 

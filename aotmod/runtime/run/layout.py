@@ -69,4 +69,5 @@ def as_promised(result: torch.Tensor, size: tuple[int, ...], stride: tuple[int, 
     """An operator's result as the kernels after it expect it. Its fake kernel may be wrong about the strides."""
     if result.dtype is not dtype:
         raise RuntimeError(f"an operator gave {result.dtype}, and its fake kernel {dtype}")
-    return result if result.stride() == stride and result.shape == size else conform(result, size, stride, dtype)
+    is_same = result.stride() == stride and result.shape == size and torch_api.is_plain_gradient(result)
+    return result if is_same else conform(result, size, stride, dtype)

@@ -38,13 +38,12 @@ def register_step(key: str, kernels: Kernels, program: Program) -> None:
 def repeat(step: Kernels, symbols: list[int], carry: Tensors, xs: Tensors, shared: Tensors, reverse: bool) -> Tensors:
     """The step maps (carry, one slice of each x, shared) to (carry, ys). Returns the last carry and the stacked ys.
 
-    native/loop.h does the same for a step that is wholly native.
+    native/loop.h does the same for a step that has a schedule.
     """
     state, xs, shared = ([tensor.contiguous() for tensor in tensors] for tensors in (carry, xs, shared))
     if loader.is_native(step):
-        return list(
-            loader.support.run_loop(step, [*symbols, *state, *xs, *shared], len(symbols), len(state), len(xs), reverse)
-        )
+        if results := loader.support.run_loop(step, [*symbols, *state, *xs, *shared], len(state), len(xs), reverse):
+            return list(results)
     slices, ys = list(zip(*(x.unbind() for x in xs))), []
     for x in reversed(slices) if reverse else slices:
         outputs = step([*symbols, *state, *x, *shared])

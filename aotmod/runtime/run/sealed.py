@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...plan.model import Graph
+from ...plan.model import Graph, Node
 from . import graphs
 from .graphs import Kernels
 from .loop import LIBRARY, Tensors
@@ -27,7 +27,7 @@ def parse(text: str) -> Graph:
     Tensors beyond those inputs only say what must have run before.
     """
     count, nodes, outputs, *_ = json.loads(text)
-    return Graph([0] * count, [], nodes, outputs)
+    return Graph([0] * count, [], [Node(*node) for node in nodes], outputs)
 
 
 @functools.lru_cache(maxsize=4096)

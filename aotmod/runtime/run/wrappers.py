@@ -1,4 +1,4 @@
-"""Calls Inductor's own wrapper, which every graph that uses a GPU keeps, with the checks that it lacks."""
+"""Calls Inductor's own wrapper with the checks that it lacks."""
 
 from __future__ import annotations
 

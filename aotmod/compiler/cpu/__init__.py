@@ -1,0 +1,1 @@
+"""The CPU back end: a typed graph becomes primitives, which are fused, given memory and compiled by LLVM."""

@@ -1,0 +1,214 @@
+"""Tensors' elements in registers: loads, stores, casts, and the meaning of each operation of an expression.
+
+A 16-bit float is held as the float32 of the same value, and a bool as one bit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ..expressions import HALVES
+from . import maths
+from .values import (
+    FLOAT_KINDS,
+    Int,
+    Value,
+    binary,
+    call,
+    compare,
+    constant,
+    convert,
+    fma,
+    instruction,
+    intrinsic,
+    lane,
+    select,
+    shuffle,
+    smaller,
+    splat,
+    statement,
+    suffix,
+    type_of,
+    vector,
+)
+
+_STORED = {
+    **{torch.float32: "float", torch.float64: "double", torch.bfloat16: "i16", torch.float16: "half"},
+    **{
+        torch.int64: "i64",
+        torch.int32: "i32",
+        torch.int16: "i16",
+        torch.int8: "i8",
+        torch.uint8: "i8",
+        torch.bool: "i8",
+    },
+}
+_UNSIGNED = torch.uint8, torch.bool
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    return "float" if dtype in HALVES else "i1" if dtype is torch.bool else _STORED[dtype]
+
+
+def first_lanes(count: Int, lanes: int) -> Value | None:
+    """The mask of so many lanes, or None for all. Any count will do that is not far below zero."""
+    if isinstance(count, int):
+        return None if count >= lanes else vector([index < count for index in range(lanes)], "i1")
+    return vector(range(lanes)) < convert("trunc", smaller(count, lanes), "i32")
+
+
+def _pointers(pointer: Value, dtype: torch.dtype, lanes: int, stride: Int, offsets: Value | None) -> Value:
+    if isinstance(stride, int) and offsets is None and abs(stride) * lanes < 2**31:
+        steps = vector([index * stride for index in range(lanes)])
+    else:
+        steps = vector(range(lanes), "i64") * stride + (0 if offsets is None else offsets)
+    return instruction(f"getelementptr {_STORED[dtype]}, {{0}}, {{1}}", "ptr", lanes, pointer, steps)
+
+
+def _is_step(stride: Int, offsets: Value | None, step: int) -> bool:
+    return offsets is None and isinstance(stride, int) and stride == step
+
+
+def load(
+    pointer: Value,
+    dtype: torch.dtype,
+    lanes: int = 0,
+    count: Int = None,
+    stride: Int = 1,
+    offsets: Value | None = None,
+    is_pure: bool = False,
+) -> Value:
+    """``count`` elements that are ``stride`` apart, and zeros. With a stride of 0 it gives a scalar.
+
+    It is pure if nothing writes to that memory while the function runs.
+    """
+    kind, count = _STORED[dtype], lanes if count is None else count
+    lanes = 0 if _is_step(stride, offsets, 0) else lanes
+    if is_paired := bool(lanes) and _is_step(stride, offsets, 2) and dtype.itemsize >= 4:
+        lanes, count, stride = 2 * lanes, 2 * smaller(count, lanes) - 1, 1
+    mask, alignment = first_lanes(count, lanes) if lanes else None, constant(1, "i32")
+    if not lanes or (mask is None and _is_step(stride, offsets, 1)):
+        raw = instruction(f"load {type_of(kind, lanes)}, {{0}}, align 1", kind, lanes, pointer, is_pure=is_pure)
+    else:
+        form = "load" if _is_step(stride, offsets, 1) else "gather"
+        if form == "gather":
+            pointer, alignment = _pointers(pointer, dtype, lanes, stride, offsets), constant(dtype.itemsize, "i32")
+        mask, zeros = constant(1, "i1", lanes) if mask is None else mask, Value("zeroinitializer", kind, lanes)
+        name = f"llvm.masked.{form}.{suffix(kind, lanes)}.{suffix('ptr', pointer.lanes)}"
+        raw = call(name, kind, lanes, pointer, alignment, mask, zeros, is_pure=is_pure)
+    if is_paired:
+        return shuffle(raw, raw, range(0, lanes, 2))
+    if dtype is torch.bfloat16:
+        return convert("bitcast", convert("zext", raw, "i32") << 16, "float")
+    return convert("fpext", raw, "float") if kind == "half" else compare("ne", raw, 0) if dtype is torch.bool else raw
+
+
+def store(pointer: Value, dtype: torch.dtype, value: Value, lanes: int = 0, count: Int = None, stride: Int = 1) -> None:
+    """The dtype must be able to hold the value."""
+    if dtype is torch.bfloat16:
+        value = convert("trunc", convert("bitcast", value, "i32") >> 16, "i16")
+    elif dtype in (torch.float16, torch.bool):
+        value = convert("zext" if dtype is torch.bool else "fptrunc", value, _STORED[dtype])
+    if isinstance(count, int) and count == 1:  # LLVM 22 would write too many bytes for one lane of a narrowed vector
+        value, lanes = lane(value, 0), 0
+    value, mask = splat(value, lanes), first_lanes(count, lanes) if lanes and count is not None else None
+    if not lanes or (mask is None and _is_step(stride, None, 1)):
+        return statement("store {1}, {0}, align 1", pointer, value)
+    form = "store" if _is_step(stride, None, 1) else "scatter"
+    pointer = pointer if form == "store" else _pointers(pointer, dtype, lanes, stride, None)
+    name = f"llvm.masked.{form}.{suffix(value.kind, lanes)}.{suffix('ptr', pointer.lanes)}"
+    alignment = constant(1 if form == "store" else dtype.itemsize, "i32")
+    call(name, "void", 0, value, pointer, alignment, constant(1, "i1", lanes) if mask is None else mask)
+
+
+def prefetch(pointer: Value, locality: int) -> None:
+    call("llvm.prefetch.p0", "void", 0, pointer, *(constant(each, "i32") for each in (0, locality, 1)))
+
+
+def rounded(value: Value, dtype: torch.dtype) -> Value:
+    """A float32 as the nearest that a 16-bit dtype holds. Any other dtype leaves it as it is."""
+    if dtype is torch.bfloat16:
+        bits = convert("bitcast", value, "i32")
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+        return convert("bitcast", select(compare("uno", value, value), 0x7FC00000, nearest), "float")
+    return convert("fpext", convert("fptrunc", value, "half"), "float") if dtype is torch.float16 else value
+
+
+def cast(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
+    kind, is_float = kind_of(dtype), value.kind in FLOAT_KINDS
+    if dtype is torch.bool:
+        return compare("une" if is_float else "ne", value, 0)
+    if kind in FLOAT_KINDS:
+        op = ("fpext" if kind == "double" else "fptrunc") if is_float else "uitofp" if source in _UNSIGNED else "sitofp"
+        return rounded(value if value.kind == kind else convert(op, value, kind), dtype)
+    if is_float:  # what is out of range goes the way that it does in ATen's C++
+        whole = convert("fptosi", value, "i64" if dtype in (torch.int64, torch.uint8) else "i32")
+        value = instruction("freeze {0}", whole.kind, whole.lanes, whole)
+    if value.kind == kind:
+        return value
+    is_narrower = int(kind[1:]) < int(value.kind[1:])
+    return convert("trunc" if is_narrower else "zext" if source in _UNSIGNED else "sext", value, kind)
+
+
+def _less(dtype: torch.dtype, a: Value, b: Value, relation: str = "lt") -> Value:
+    return compare(("o" if dtype.is_floating_point else "u" if dtype in _UNSIGNED else "s") + relation, a, b)
+
+
+def _extreme(is_max: bool, dtype: torch.dtype, a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    takes_b = _less(dtype, a, b) if is_max else _less(dtype, b, a)
+    return select(takes_b | compare("uno", b, b) if dtype.is_floating_point else takes_b, b, a)
+
+
+def _divided(op: str, dtype: torch.dtype, a: Value, b: Value) -> Value:
+    """Toward zero. It never traps, and a zero divisor is for a check to refuse."""
+    if dtype in _UNSIGNED:
+        return binary(f"u{op}", a, select(compare("eq", b, 0), 1, b))
+    negates = compare("eq", b, -1)
+    result = binary(f"s{op}", a, select(negates | compare("eq", b, 0), 1, b))
+    return select(negates, -a, result) if op == "div" else result
+
+
+def _magnitude(dtype: torch.dtype, a: Value) -> Value:
+    return intrinsic("fabs", a) if dtype.is_floating_point else a if dtype in _UNSIGNED else select(a < 0, -a, a)
+
+
+def _untyped(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda _, *args: function(*args)
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": lambda dtype, a, b: a | b if dtype is torch.bool else a + b,
+    "mul": lambda dtype, a, b: a & b if dtype is torch.bool else a * b,
+    "fma": lambda dtype, a, b, c: fma(a, b, c) if dtype.is_floating_point else a * b + c,
+    "lt": _less,
+    "le": functools.partial(_less, relation="le"),
+    "eq": lambda dtype, a, b: compare("oeq" if dtype.is_floating_point else "eq", a, b),
+    "ne": lambda dtype, a, b: compare("une" if dtype.is_floating_point else "ne", a, b),
+    "max": functools.partial(_extreme, True),
+    "min": functools.partial(_extreme, False),
+    "quotient": functools.partial(_divided, "div"),
+    "remainder": functools.partial(_divided, "rem"),
+    "abs": _magnitude,
+    "round": _untyped(functools.partial(intrinsic, "nearbyint")),
+    **{name: _untyped(functools.partial(intrinsic, name)) for name in ("sqrt", "floor", "ceil", "trunc")},
+    **{name: _untyped(functools.partial(binary, name)) for name in ("and", "or", "xor")},
+    **{"sub": _untyped(Value.__sub__), "div": _untyped(Value.__truediv__), "neg": _untyped(Value.__neg__)},
+    **{"where": _untyped(select), "exp": _untyped(maths.exp), "tanh": _untyped(maths.tanh), "erf": _untyped(maths.erf)},
+}
+
+
+def operate(op: str, dtype: torch.dtype, *args: Value) -> Value:
+    """``dtype`` is that of the operands. An operation that is not in the table is a function of Sleef's."""
+    return _OPERATIONS[op](dtype, *args) if op in _OPERATIONS else maths.library(op, *args)
+
+
+def across_lanes(op: str, dtype: torch.dtype, value: Value) -> Value:
+    """Combines the lanes of a vector, in a tree."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = operate(op, dtype, shuffle(value, value, range(half)), shuffle(value, value, range(half, 2 * half)))
+    return lane(value, 0)

@@ -1,0 +1,203 @@
+"""Writes a fused loop as a kernel, with one of its dimensions across the lanes of vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ..algebra import hint, product
+from ..expressions import Expr
+from ..primitives import REDUCTIONS, Access, Loop, Store
+from . import elements
+from .control import FAILED, Variable, coordinates, loop, parallel, target, when, write
+from .table import Table
+from .values import Int, Value, as_value, ceil_div, constant, negated, select, smaller, splat, vector
+
+GRAIN = 32768  # elements, above which ATen starts threads too
+TASKS = 64  # for the threads to share, where the outer dimensions have so many
+MAX_FLOAT_TERMS = 256  # in one lane of a float32 sum. A longer sum is taken in float64.
+
+Indices = dict[int, Int]  # by dimension
+
+
+def vectors(start: Int, stop: Int, lanes: int, length: Int) -> Iterator[tuple[Int, Int]]:
+    """Where each vector of a range begins, and how many elements are left. Only a row's last vector can be partial."""
+    if isinstance(length, int) and length % lanes == 0:
+        yield from ((index, lanes) for index in loop(start, stop, lanes))
+    elif target.get().has_masks:
+        yield from ((index, length - index) for index in loop(start, stop, lanes))
+    else:
+        whole = length // lanes * lanes
+        yield from ((index, lanes) for index in loop(start, smaller(stop, whole), lanes))
+        yield from ((whole, length - whole) for _ in when(stop > whole))
+
+
+def emit_loop(primitive: Loop, table: Table) -> None:
+    _Nest(primitive, table).emit()
+
+
+class _Nest:
+    def __init__(self, primitive: Loop, table: Table) -> None:
+        self._loop, self._state = primitive, table.state
+        self._size = list(map(table.number, primitive.size))
+        self._work = table.number(primitive.work)
+        private = {store.access for store in primitive.stores if store.mode == "keep"}
+        self._strides = {access: list(map(table.number, access.stride)) for access in primitive.accesses}
+        self._starts = {
+            access: table.pointer(access.buffer, access.offset) if access.buffer else table.number(access.offset)
+            for access in primitive.accesses
+            if access not in private
+        }
+        self._numbers = {node: table.number(node.data) for node in primitive.nodes if node.op == "number"}
+        self._kept = len(primitive.size) - primitive.reduced
+        self._reductions = [store for store in primitive.stores if store.mode in REDUCTIONS]
+        self._dim, self._lanes = self._choose_vectors()
+
+    def _choose_vectors(self) -> tuple[int | None, int]:
+        nodes = self._loop.nodes
+        lanes = target.get().vector_bytes // (8 if any(load.dtype is torch.float64 for load in self._loop.loads) else 4)
+        if (dim := self._loop.vector_dim(lanes)) is None:
+            return None, 0
+        if isinstance(length := self._loop.size[dim], int) and length < lanes:
+            return dim, 1 << (length - 1).bit_length()
+        # Several registers at a time hide the wait for each sum, and down columns they use whole cache lines.
+        copies = 1 if not self._reductions or len(nodes) > 40 else 2 if len(nodes) > 12 else 4
+        while copies > 1 and hint(length) < lanes * copies * (4 if dim >= self._kept else 1):
+            copies //= 2
+        return dim, lanes * copies
+
+    def emit(self) -> None:
+        outer = [dim for dim in range(self._kept) if dim != self._dim]
+        is_worth_threads = not self._loop.is_scatter and self._work > GRAIN
+        if not outer and self._dim is not None and self._dim < self._kept:
+            length = self._size[self._dim]
+            for begin, end in parallel(self._state, ceil_div(length, self._lanes), is_worth_threads):
+                self._rows({}, begin * self._lanes, smaller(end * self._lanes, length))
+            return
+        shared = 1
+        while is_worth_threads is not False and outer[shared:] and self._tasks(outer[:shared]) < TASKS:
+            shared += 1
+        sizes = [self._size[dim] for dim in outer[:shared]]
+        for begin, end in parallel(self._state, math.prod(sizes), is_worth_threads):
+            for task in loop(begin, end):
+                for indices in self._nest(outer[shared:], dict(zip(outer, coordinates(task, sizes)))):
+                    self._rows(indices, 0, None if self._dim is None else self._size[self._dim])
+
+    def _tasks(self, dims: Sequence[int]) -> int:
+        return hint(product(self._loop.size[dim] for dim in dims))
+
+    def _nest(self, dims: Sequence[int], indices: Indices) -> Iterator[Indices]:
+        if not dims:
+            yield indices
+        for index in loop(0, self._size[dims[0]]) if dims else ():
+            yield from self._nest(dims[1:], {**indices, dims[0]: index})
+
+    def _vectors(self, indices: Indices, start: Int, stop: Int, is_here: bool) -> Iterator[tuple[Indices, Int]]:
+        if self._dim is None or not is_here:
+            yield indices, None
+            return
+        for index, count in vectors(start, stop, self._lanes, self._size[self._dim]):
+            yield {**indices, self._dim: index}, count
+
+    def _rows(self, indices: Indices, start: Int, stop: Int) -> None:
+        """All that is inside the outer dimensions."""
+        is_across = self._dim is not None and self._dim >= self._kept  # the lanes are combined in the end
+        reduced = [dim for dim in range(self._kept, len(self._size)) if dim != self._dim]
+        for place, count in self._vectors(indices, start, stop, not is_across):
+            partial = {store: self._accumulator(store) for store in self._reductions}
+            for inner in self._nest(reduced, place):
+                for innermost, left in self._vectors(inner, start, stop, is_across):
+                    self._iteration(innermost, left if is_across else count, partial)
+            for store, (variable, dtype) in partial.items():
+                value = variable.get()
+                value = elements.across_lanes(_combiner(store), dtype, value) if is_across else value
+                value = value if dtype is store.value.dtype else elements.cast(value, dtype, store.value.dtype)
+                self._store(store, value, place, count)
+
+    def _accumulator(self, store: Store) -> tuple[Variable, torch.dtype]:
+        dtype, terms = store.value.dtype, product(self._loop.size[self._kept :])
+        lanes = self._lanes if self._dim is not None and self._dim >= self._kept else 1
+        is_long = not isinstance(terms, int) or terms > MAX_FLOAT_TERMS * lanes
+        dtype = torch.float64 if store.mode == "sum" and dtype is torch.float32 and is_long else dtype
+        start = 0 if store.mode == "sum" else _bounds(dtype)[store.mode == "min"]
+        return Variable(constant(start, elements.kind_of(dtype), self._lanes)), dtype
+
+    def _address(self, access: Access, indices: Indices) -> Int:
+        scale, offset = access.buffer.dtype.itemsize if access.buffer else 1, self._starts[access]
+        for dim, index in indices.items():
+            offset = offset + index * (self._strides[access][dim] * scale)
+        return offset
+
+    def _step(self, access: Access) -> Int:
+        return 0 if self._dim is None else self._strides[access][self._dim]
+
+    def _iteration(self, indices: Indices, count: Int, partial: dict[Store, tuple[Variable, torch.dtype]]) -> None:
+        """Every load comes before every store, since a result may take the memory of an operand."""
+        values: dict[Expr, Value] = {}
+        written: dict[Access, tuple[Store, Value]] = {}
+
+        def evaluate(node: Expr) -> Value:
+            if node not in values:
+                is_written = node.op == "load" and node.data in written
+                values[node] = (
+                    written[node.data][1]
+                    if is_written
+                    else self._evaluate(node, list(map(evaluate, node.args)), indices, count)
+                )
+            return values[node]
+
+        mask = None if count is None else elements.first_lanes(count, self._lanes)
+        for store in self._loop.stores:
+            value = evaluate(store.value)
+            if store.mode in REDUCTIONS:
+                variable, dtype = partial[store]
+                value = value if dtype is store.value.dtype else elements.cast(value, store.value.dtype, dtype)
+                combined = elements.operate(
+                    _combiner(store), dtype, before := variable.get(), splat(value, self._lanes)
+                )
+                variable.set(combined if mask is None else select(mask, combined, before))
+            elif store.mode == "check":
+                is_wrong = negated(value) if mask is None else negated(value) & mask
+                for _ in when(elements.across_lanes("or", torch.bool, is_wrong)):
+                    write(self._state + FAILED, 1)
+            else:
+                written[store.access] = store, value
+        for store, value in written.values():
+            if store.mode != "keep":
+                self._store(store, value, indices, count, evaluate(store.index) if store.index else 0)
+
+    def _evaluate(self, node: Expr, args: list[Value], indices: Indices, count: Int) -> Value:
+        if node.op == "constant":
+            return constant(node.data, elements.kind_of(node.dtype))
+        if node.op == "number":
+            return self._numbers[node]
+        if node.op == "index":
+            steps = vector(range(self._lanes), "i64") * self._step(node.data)
+            return as_value(self._address(node.data, indices) + steps)
+        if node.op == "load":
+            pointer, offsets = self._address(node.data, indices), args[0] if args and args[0].lanes else None
+            pointer += args[0] * node.dtype.itemsize if args and offsets is None else 0
+            is_pure = node.data.buffer not in self._loop.writes
+            return elements.load(pointer, node.dtype, self._lanes, count, self._step(node.data), offsets, is_pure)
+        if node.op == "cast":
+            return elements.cast(args[0], node.args[0].dtype, node.dtype)
+        return elements.operate(node.op, node.args[-1].dtype, *args)
+
+    def _store(self, store: Store, value: Value, indices: Indices, count: Int, index: Int = 0) -> None:
+        dtype, lanes, step = store.value.dtype, 0 if count is None else self._lanes, self._step(store.access)
+        pointer = self._address(store.access, indices) + index * dtype.itemsize
+        if store.mode == "add":
+            value = elements.operate("add", dtype, elements.load(pointer, dtype, lanes, count, step), value)
+        elements.store(pointer, dtype, value, lanes, count, step)
+
+
+def _combiner(store: Store) -> str:
+    return "add" if store.mode == "sum" else store.mode
+
+
+def _bounds(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -1,0 +1,115 @@
+"""Transcendental functions. The three that models use most are inline in float32, and the rest are libtorch's Sleef.
+
+Each polynomial is a minimax fit of the relative error. tests/cpu/test_maths.py holds them to 4 units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....runtime.native.target import address_of
+from .control import target
+from .values import (
+    Value,
+    alike,
+    binary,
+    convert,
+    external,
+    fma,
+    instruction,
+    intrinsic,
+    lane,
+    larger,
+    select,
+    shuffle,
+    smaller,
+    splat,
+)
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_LN2 = 0.693359375, -2.12194440e-4  # in two parts, the first of which any exponent multiplies exactly
+_EXP = 1, 1, 0.499999934, 0.166665205, 0.0416683899, 0.00836873558, 0.00138145597  # within ln(2) / 2 of zero
+
+# x * P(x * x) / Q(x * x), and the x from which the function is 1
+_TANH = (
+    (1, 0.133797194, 3.49403624e-3, 2.05835075e-5, 1.33191055e-8),
+    (1, 0.467130346, 0.0258710797, 3.28309553e-4, 7.76203377e-7),
+    9.02,
+)
+_ERF = (
+    (1.12837915, 0.190406996, 0.0527487992, 3.76564132e-3, 2.84883556e-4, 2.05008689e-6),
+    (1, 0.502076548, 0.114109336, 0.0149692651, 1.16254195e-3, 3.80917545e-5),
+    3.92,
+)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """``exp(x)`` as a number near 1, and an int whose low bits are the power of two that goes with it."""
+    shifted = fma(x, math.log2(math.e), _ROUNDER)
+    power = shifted - _ROUNDER
+    return _polynomial(fma(power, -_LN2[1], fma(power, -_LN2[0], x)), _EXP), convert("bitcast", shifted, "i32")
+
+
+def _two_to(power: Value) -> Value:
+    return convert("bitcast", (power + 127) << 23, "float")
+
+
+def exp(x: Value) -> Value:
+    if x.kind != "float":
+        return library("exp", x)
+    vanishes = x < -104.0  # such as a masked score. Some CPUs are slow to multiply their way down to zero.
+    near_one, power = _reduced(select(vanishes, 0.0, smaller(89.0, x)))
+    half = binary("ashr", power, 1)  # two factors, since one could not reach the smallest and the largest results
+    return select(vanishes, 0.0, near_one * _two_to(half) * _two_to(power - half))
+
+
+def softmax_weight(x: Value) -> Value:
+    """``exp(x)`` for an x that is hardly above zero. What is too small to count in a sum with 1 may become zero."""
+    if x.kind != "float":
+        return library("exp", x)
+    near_one, power = _reduced(x)
+    return select(x < -87.0, 0.0, near_one * _two_to(power))
+
+
+def _saturating(x: Value, above: Sequence[float], below: Sequence[float], limit: float) -> Value:
+    square = x * x
+    ratio = smaller(1.0, larger(-1.0, x * _polynomial(square, above) / _polynomial(square, below)))
+    return select(square >= limit * limit, intrinsic("copysign", 1.0, x), ratio)
+
+
+def tanh(x: Value) -> Value:
+    return _saturating(x, *_TANH) if x.kind == "float" else library("tanh", x)
+
+
+def erf(x: Value) -> Value:
+    return _saturating(x, *_ERF) if x.kind == "float" else library("erf", x)
+
+
+def library(name: str, *operands: Value) -> Value:
+    """Sleef's function, a register at a time. Scalars, and vectors that it has no function for, take the C library's."""
+    args = alike(*operands)
+    kind, lanes = args[0].kind, args[0].lanes
+    width = target.get().vector_bytes // (4 if kind == "float" else 8)
+    symbol = f"Sleef_{name}{kind[0]}{width}_u10"
+    if lanes and target.get().vector_bytes > 16 and address_of(symbol):
+        pieces = (
+            [shuffle(a, a, [(at + i) % lanes for i in range(width)]) for a in args] for at in range(0, lanes, width)
+        )
+        parts = [external(symbol, kind, width, *piece, is_pure=True) for piece in pieces]
+        while len(parts) > 1:
+            parts = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2])]
+        return shuffle(parts[0], parts[0], range(lanes))
+    symbol = f"{name}f" if kind == "float" else name
+    first, *rest = (external(symbol, kind, 0, *(lane(a, i) for a in args), is_pure=True) for i in range(lanes or 1))
+    result = splat(first, lanes)
+    for index, each in enumerate(rest, 1):
+        result = instruction(f"insertelement {{0}}, {{1}}, i32 {index}", kind, lanes, result, each)
+    return result

@@ -1,0 +1,125 @@
+"""Matrices with any strides, as the kernels of products and attention see them, and copies between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..expressions import opmath
+from ..primitives import View
+from . import elements
+from .control import either, function, loop, target
+from .loop_nests import vectors
+from .table import Table
+from .values import Int, Value, as_value, shuffle, smaller
+
+PAIRS = torch.int32  # the dtype of a matrix whose elements are each two neighbouring bfloat16
+
+
+def lanes_of(dtype: torch.dtype) -> int:
+    return target.get().vector_bytes // opmath(dtype).itemsize
+
+
+def is_one(stride: Int) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+class Matrix(NamedTuple):
+    data: Value
+    dtype: torch.dtype
+    rows: Int
+    columns: Int
+    row_stride: Int
+    column_stride: Int = 1
+
+    def at(self, row: Int, column: Int = 0) -> Value:
+        size = self.dtype.itemsize
+        return self.data + row * (self.row_stride * size) + column * (self.column_stride * size)
+
+    def transposed(self) -> Matrix:
+        return Matrix(self.data, self.dtype, self.columns, self.rows, self.column_stride, self.row_stride)
+
+    def row_range(self, first: Int, count: Int) -> Matrix:
+        return self._replace(data=self.at(first), rows=count)
+
+    def column_range(self, first: Int, count: Int) -> Matrix:
+        return self._replace(data=self.at(0, first), columns=count)
+
+    def general(self) -> Matrix:
+        """For a function that serves all sizes. Only strides of 0 and 1 are compiled into it."""
+        strides = (s if isinstance(s, int) and s in (0, 1) else as_value(s) for s in self[4:])
+        return Matrix(self.data, self.dtype, as_value(self.rows), as_value(self.columns), *strides)
+
+    def load(self, row: Int, column: Int, count: Int = None) -> Value:
+        """A vector of a row."""
+        return elements.load(self.at(row, column), self.dtype, lanes_of(self.dtype), count, self.column_stride)
+
+    def store(self, row: Int, column: Int, value: Value, count: Int = None, rounds: bool = True) -> None:
+        value = elements.rounded(value, self.dtype) if rounds else value
+        elements.store(self.at(row, column), self.dtype, value, lanes_of(self.dtype), count, self.column_stride)
+
+    def vectors(self) -> Iterator[tuple[Int, Int]]:
+        """Those of a row."""
+        return vectors(0, self.columns, lanes_of(self.dtype), self.columns)
+
+
+def steps(view: View) -> tuple[Int, Int]:
+    """The strides of its last two dimensions. One with a single element counts as dense."""
+    return 1 if view.size[-2] == 1 else view.stride[-2], 1 if view.size[-1] == 1 else view.stride[-1]
+
+
+def matrices_of(view: View, table: Table) -> Callable[[Sequence[Int]], Matrix]:
+    """A function that gives the matrix at some indices of the other dimensions."""
+    numbers = map(table.number, (*view.size[-2:], *steps(view)))
+    first = Matrix(table.pointer(view.buffer, view.offset), view.dtype, *numbers)
+    strides = [0 if n == 1 else table.number(stride) for n, stride in zip(view.size[:-2], view.stride)]
+    offset = lambda indices: sum(index * stride for index, stride in zip(indices, strides))
+    return lambda indices: first._replace(data=first.data + offset(indices) * view.dtype.itemsize)
+
+
+def exchanged(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
+    """Swaps the lanes of ``a`` whose index has this bit with the lanes of ``b`` whose index lacks it."""
+    low = [a.lanes + i - distance if i & distance else i for i in range(a.lanes)]
+    return shuffle(a, b, low), shuffle(a, b, [place + distance for place in low])
+
+
+def transposed(square: Sequence[Value]) -> list[Value]:
+    rows, distance = list(square), 1
+    while distance < len(rows):
+        for index in (index for index in range(len(rows)) if not index & distance):
+            rows[index], rows[index + distance] = exchanged(rows[index], rows[index + distance], distance)
+        distance *= 2
+    return rows
+
+
+def assign(to: Matrix, source: Matrix) -> None:
+    if not is_one(to.column_stride) and is_one(to.row_stride):
+        to, source = to.transposed(), source.transposed()
+    is_turned = is_one(source.row_stride) and not (isinstance(source.column_stride, int) and source.column_stride < 2)
+    (_assign_by_squares if is_turned else _assign_by_rows)(to.general(), source.general()._replace(rows=0, columns=0))
+
+
+@function
+def _assign_by_rows(to: Matrix, source: Matrix) -> None:
+    for row in loop(0, to.rows):
+        for column, count in to.vectors():
+            to.store(row, column, source.load(row, column, count), count)
+
+
+@function
+def _assign_by_squares(to: Matrix, source: Matrix) -> None:
+    lanes, lines = lanes_of(to.dtype), source.transposed()
+    for column in loop(0, to.columns, lanes):
+        for row in loop(0, to.rows, lanes):
+            height, width = to.rows - row, to.columns - column
+            corner, part = lines.row_range(column, 0).column_range(row, 0), to.row_range(row, 0).column_range(column, 0)
+            for is_whole in either((height >= lanes) & (width >= lanes)):
+                # Past an edge the last line stands in. Going backwards, its own store comes after the others to it.
+                within = lambda index, count: index if is_whole else smaller(index, count - 1)  # noqa: B023
+                square = transposed(
+                    [corner.load(within(i, width), 0, None if is_whole else height) for i in range(lanes)]
+                )
+                for index in range(lanes) if is_whole else reversed(range(lanes)):
+                    part.store(within(index, height), 0, square[index], None if is_whole else width)

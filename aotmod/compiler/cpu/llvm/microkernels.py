@@ -1,0 +1,144 @@
+"""The two inner loops of all products. Each is written once for a dtype and a shape of tile, and serves all sizes.
+
+At an edge a tile repeats its last row or column, so that it needs no other form there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..expressions import opmath
+from . import elements
+from .control import Variable, function, loop, stack, target, when
+from .matrices import PAIRS, Matrix, exchanged, lanes_of, transposed
+from .values import Bool, Int, Value, call, ceil_div, constant, convert, fma, smaller, splat
+
+MAX_DOT_ROWS = 8
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype is PAIRS else opmath(dtype)
+
+
+def multiplies_pairs() -> bool:
+    return "avx512bf16" in target.get().features
+
+
+def _multiply_add(a: Value, b: Value, total: Value) -> Value:
+    if a.kind != "i32":
+        return fma(a, b, total)
+    if multiplies_pairs():
+        halves = (convert("bitcast", splat(each, total.lanes), "bfloat", 2 * total.lanes) for each in (a, b))
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, total, *halves)
+    for half in (lambda pairs: pairs << 16, lambda pairs: pairs & 0xFFFF0000):  # a bfloat16 is the top of a float
+        total = fma(*(convert("bitcast", half(each), "float") for each in (a, b)), total)
+    return total
+
+
+class Tile(NamedTuple):
+    """So many rows by so many vectors of sums, all in registers."""
+
+    rows: int
+    vectors: int
+
+
+class Ahead(NamedTuple):
+    """Memory that will soon be needed, which is fetched ``pace`` bytes for each step of the sums."""
+
+    start: Value
+    pace: Int
+
+
+@function
+def by_tiles(
+    c: Matrix,
+    a: Matrix,
+    b: Matrix,
+    start: Matrix | None,
+    adds: Bool,
+    tile: Tile,
+    places: Value | None,
+    ahead: Ahead | None,
+) -> None:
+    """``c = a @ b + start``, or if it ``adds``, ``c += a @ b``. Elements of ``a`` are broadcast against rows of ``b``.
+
+    The last vector of a row of the tile may be partial. Row k of ``b`` is ``places[k]`` elements in, if there are any.
+    """
+    lanes = lanes_of(b.dtype)
+    columns = [(v * lanes, c.columns - v * lanes if v == tile.vectors - 1 else None) for v in range(tile.vectors)]
+    zeros = constant(0, elements.kind_of(sum_dtype(b.dtype)), lanes)
+    for first in loop(0, c.rows, tile.rows):
+        rows = [first, *(smaller(first + r, c.rows - 1) for r in range(1, tile.rows))]
+        sums = [[Variable(splat(start.load(row, *at), lanes) if start else zeros) for at in columns] for row in rows]
+        for _ in when(adds):
+            for row, line in zip(rows, sums):
+                for at, total in zip(columns, line):
+                    total.set(c.load(row, *at))
+        for k in loop(0, a.columns):
+            if ahead:
+                elements.prefetch(ahead.start + first // tile.rows * a.columns * ahead.pace + k * ahead.pace, 2)
+            place = k * b.row_stride if places is None else elements.load(places + k * 8, torch.int64)
+            weights = [b.load(0, place + column, count) for column, count in columns]
+            for row, line in zip(rows, sums):
+                factor = elements.load(a.at(row, k), a.dtype)
+                for weight, total in zip(weights, line):
+                    total.set(_multiply_add(factor, weight, total.get()))
+        for row, line in zip(rows, sums):
+            for (column, count), total in zip(columns, line):
+                c.store(row, column, total.get(), count)
+
+
+def _totals(vectors: Sequence[Value]) -> Value:
+    """Lane i has the sum of the lanes of vector i."""
+    distance = 1
+    while distance < vectors[0].lanes:
+        pairs = zip(vectors[::2], vectors[1::2] or vectors)
+        vectors = [low + high for low, high in (exchanged(a, b, distance) for a, b in pairs)]
+        distance *= 2
+    return vectors[0]
+
+
+@function
+def by_dots(c: Matrix, a: Matrix, b: Matrix, start: Matrix | None, height: int) -> None:
+    """``c = a @ b + start`` for a few rows, ``height`` at a time, where the rows of ``a`` and columns of ``b`` are dense.
+
+    The columns are read in streams that lie far apart. The CPU's prefetcher follows each, which makes memory up to
+    half as fast again as for neighbouring columns.
+    """
+    lanes, dtype, lines = lanes_of(b.dtype), sum_dtype(b.dtype), b.transposed()
+    streams, bytes_ahead = min(lanes // height, 4), 2048 if target.get().vector_bytes == 64 else 256
+    passes = MAX_DOT_ROWS // height + 1
+    totals = Matrix(stack(f"[{passes * lanes * lanes * dtype.itemsize} x i8]"), dtype, passes * lanes, lanes, lanes)
+    length, whole = ceil_div(c.columns, streams), a.columns // lanes * lanes
+    for first in loop(0, length, lanes):
+        count = smaller(length - first, lanes)
+        for offset in loop(0, count):
+            columns = [smaller(first + offset + s * length, c.columns - 1) for s in range(streams)]
+            for top in loop(0, c.rows, height):
+                rows = [top, *(smaller(top + r, c.rows - 1) for r in range(1, height))]
+                sums = [Variable(constant(0, elements.kind_of(dtype), lanes)) for _ in range(height * streams)]
+                for k in loop(0, whole, lanes):
+                    for column in columns:
+                        elements.prefetch(lines.at(column, k) + bytes_ahead, 3)
+                    _dot_step(sums, [a.load(i, k) for i in rows], [lines.load(j, k) for j in columns])
+                for _ in when(whole < a.columns):
+                    rest = whole, a.columns - whole
+                    _dot_step(sums, [a.load(i, *rest) for i in rows], [lines.load(j, *rest) for j in columns])
+                totals.store(top // height * lanes + offset, 0, _totals([total.get() for total in sums]))
+        for top in loop(0, c.rows, height):
+            square = totals.row_range(top // height * lanes, lanes)
+            for index, line in enumerate(transposed([square.load(i, 0) for i in range(lanes)])[: height * streams]):
+                square.store(index, 0, line)
+            for r in loop(0, smaller(c.rows - top, height)):
+                for s in range(streams):
+                    column = first + s * length
+                    left, total = smaller(count, c.columns - column), square.load(r * streams + s, 0)
+                    c.store(top + r, column, total + start.load(top + r, column, left) if start else total, left)
+
+
+def _dot_step(sums: Sequence[Variable], rows: Sequence[Value], columns: Sequence[Value]) -> None:
+    for total, (row, column) in zip(sums, ((row, column) for row in rows for column in columns)):
+        total.set(_multiply_add(row, column, total.get()))

@@ -1,0 +1,124 @@
+"""A product by tiles on one thread: the order of its blocks, and the copies that suit its operands to the tiles.
+
+Weights may change at any time, so they are read on every call: no packed copy outlives it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..expressions import HALVES, opmath
+from .control import either, loop, scratch, target, when
+from .matrices import Matrix, assign, is_one, lanes_of
+from .microkernels import Ahead, Tile, by_tiles, sum_dtype
+from .values import Bool, Int, Value, as_value, ceil_div, equal, larger, smaller
+
+DEPTH = 512  # of a block, where the sums can be taken up again
+
+
+class Operands(NamedTuple):
+    """Of ``c = a @ b + start``. See ``by_tiles``."""
+
+    c: Matrix
+    a: Matrix
+    b: Matrix
+    start: Matrix | None = None
+    places: Value | None = None
+
+    def row_range(self, first: Int, count: Int) -> Operands:
+        c, a, start = (each and each.row_range(first, count) for each in (self.c, self.a, self.start))
+        return Operands(c, a, self.b, start, self.places)  # type: ignore[arg-type]
+
+    def column_range(self, first: Int, count: Int) -> Operands:
+        c, b, start = (each and each.column_range(first, count) for each in (self.c, self.b, self.start))
+        return Operands(c, self.a, b, start, self.places)  # type: ignore[arg-type]
+
+
+def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
+    """The largest that the registers hold and the matrix fills. Few shapes are used, so that products share code."""
+    registers, needed = target.get().registers, ceil_div(columns, lanes) if isinstance(columns, int) else 3
+    is_low = isinstance(rows, int) and rows <= 4
+    if isinstance(rows, int) and rows == 1:
+        return Tile(1, min(needed, 4) if isinstance(columns, int) else 4)
+    if registers == 16:
+        vectors = min(needed, 2 if needed in (2, 4) else 3)
+        return Tile(4 if is_low or vectors == 3 else 6, vectors)
+    vectors = needed if needed <= 4 else 4 if needed % 4 == 0 and needed % 3 else 3
+    return Tile(4 if is_low else 6 if vectors == 4 else 8, vectors)
+
+
+def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, ahead: Ahead | None = None) -> None:
+    """It is as wide as the tile, unless it is the last of a row of this ``length``."""
+    lanes = lanes_of(p.b.dtype)
+    c, a, b, start = (each and each.general()._replace(rows=0, columns=0) for each in p[:4])  # type: ignore[union-attr]
+
+    def run(vectors: int, columns: Int) -> None:
+        sizes = dict(
+            rows=as_value(p.c.rows),
+            columns=columns if isinstance(columns, int) and columns % lanes == 0 else as_value(columns),
+        )
+        operands = c._replace(**sizes), a._replace(columns=as_value(p.a.columns)), b, start  # type: ignore[union-attr]
+        by_tiles(*operands, adds, Tile(tile.rows, vectors), p.places, ahead)
+
+    width = tile.vectors * lanes
+    if isinstance(length, int):
+        for is_whole in either(length >= width and (length % width == 0 or equal(p.c.columns, width))):
+            run(*((tile.vectors, width) if is_whole else (ceil_div(length % width, lanes), length % width)))
+        return
+    for is_whole in either(not target.get().has_masks and equal(p.c.columns, width)):
+        for vectors in [tile.vectors] if is_whole else range(1, tile.vectors + 1):
+            for _ in when(is_whole or equal(ceil_div(p.c.columns, lanes), vectors)):
+                run(vectors, width if is_whole else p.c.columns)
+
+
+def in_place(p: Operands, adds: Bool = False) -> None:
+    """For operands that are in the cache, where ``a`` is not of 16 bits and the rows of ``b`` and ``c`` are dense."""
+    tile = choose_tile(p.c.rows, p.c.columns, lanes := lanes_of(p.b.dtype))
+    for first in loop(0, p.c.columns, width := tile.vectors * lanes):
+        _one_panel(p.column_range(first, smaller(p.c.columns - first, width)), tile, p.c.columns, adds)
+
+
+def by_panels(p: Operands, tile: Tile, packs: bool, begin: Int, end: Int, state: Value) -> None:
+    """The columns from ``begin`` to ``end``. If it ``packs``, ``b`` is copied into panels as wide as the tile.
+
+    A block of panels stays in the second cache while groups of rows of ``a`` pass by. Where the rows of ``c`` are not
+    dense, each group's sums are transposed into it.
+    """
+    lanes, dtype = lanes_of(p.b.dtype), opmath(p.b.dtype)
+    width, turns, widens = tile.vectors * lanes, not is_one(p.c.column_stride), p.a.dtype in HALVES
+    depth = p.a.columns
+    is_deep = packs and not turns and p.c.dtype not in HALVES and not (isinstance(depth, int) and depth <= 2 * DEPTH)
+    depth = smaller(depth, DEPTH) if is_deep else depth
+    room = (384 if target.get().has_masks else 192) << (10 if p.places is None else 13)  # patches share their memory
+    block = smaller(larger(room // (depth * width * dtype.itemsize), 1), ceil_div(p.c.columns, width)) * width
+    group = 48 if tile.rows == 6 and lanes == 16 else 16 if lanes == 16 else 24
+    sizes = packs * block * depth, turns * group * width, widens * group * depth
+    with scratch(state, *(size * dtype.itemsize for size in sizes)) as (panels, sums, lines):
+        for top in loop(0, p.a.columns, DEPTH) if is_deep else [0]:
+            deep = smaller(p.a.columns - top, DEPTH) if is_deep else depth
+            part = p._replace(a=p.a.column_range(top, deep), b=p.b.row_range(top, deep))
+            for first in loop(begin, end, block):
+                last = smaller(first + block, end)
+
+                def panel(q: Operands, column: Int) -> Operands:
+                    q = q.column_range(column, smaller(p.c.columns - column, width))
+                    memory = panels + (column - first) * deep * dtype.itemsize  # noqa: B023
+                    return q._replace(b=Matrix(memory, dtype, deep, q.c.columns, width)) if packs else q  # noqa: B023
+
+                for column in loop(first, last, width) if packs else ():
+                    assign(to := panel(part, column).b, part.b.column_range(column, to.columns))
+                for row in loop(0, p.c.rows, group):
+                    rows = part.row_range(row, smaller(p.c.rows - row, group))
+                    following = rows.a.at(group) if is_one(p.a.column_stride) and not is_deep else None
+                    pace = ceil_div(tile.rows * p.a.dtype.itemsize, ceil_div(last - first, width))
+                    if widens:
+                        assign(wide := Matrix(lines, dtype, rows.a.rows, deep, deep), rows.a)
+                        rows = rows._replace(a=wide)
+                    for column in loop(first, last, width):
+                        fetched = (column - first) // width * (group // tile.rows) * deep * pace
+                        ahead = None if following is None else Ahead(following + fetched, as_value(pace))
+                        q = panel(rows, column)
+                        c = Matrix(sums, sum_dtype(dtype), q.c.rows, q.c.columns, width) if turns else q.c
+                        _one_panel(q._replace(c=c), tile, p.c.columns, top > 0, ahead)
+                        if turns:
+                            assign(q.c, c)

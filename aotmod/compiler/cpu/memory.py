@@ -1,0 +1,88 @@
+"""The memory plan: which buffers share memory, and which lie in the call's frame or in slots of their own."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .algebra import Size, hint
+from .primitives import Buffer, Call, Loop, Primitive
+
+MAX_SMALL = 64 << 10  # bytes of a block that waits for another use. A larger one is given back to the allocator.
+MAX_FRAME = 1 << 20
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory of some buffers, one after another, from the ``first`` primitive that uses it to the ``last``.
+
+    It is exposed if a tensor is made of it, which anyone may keep.
+    """
+
+    buffer: Buffer
+    first: int
+    last: int
+    is_exposed: bool
+    place: int = 0  # its slot or, inverted, its offset in the frame
+
+    @property
+    def size(self) -> Size:
+        return self.buffer.extent * self.buffer.dtype.itemsize
+
+
+def stored(primitive: Primitive) -> list[Buffer]:
+    """The buffers that it reaches in memory, in an order that is the same in every process."""
+    if not isinstance(primitive, Loop):
+        return list(dict.fromkeys(view.buffer for view in primitive.views))
+    private = {store.access.buffer for store in primitive.stores if store.mode == "keep"}
+    return list(dict.fromkeys(a.buffer for a in primitive.accesses if a.buffer and a.buffer not in private))
+
+
+class MemoryPlan:
+    """The inputs have the first slots."""
+
+    def __init__(self, primitives: Sequence[Primitive], inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        uses = list(map(stored, primitives))
+        last = {buffer: position for position, buffers in enumerate([*uses, outputs]) for buffer in buffers}
+        exposed = set(outputs).union(*(each.reads for each in primitives if isinstance(each, Call)))
+        self.blocks = {buffer: Block(buffer, -1, last.get(buffer, -1), True) for buffer in inputs}
+        idle: dict[object, list[Block]] = collections.defaultdict(list)
+        for position, buffers in enumerate([*uses, outputs]):
+            primitive = primitives[position] if position < len(primitives) else None
+            ending = [b for b in buffers if last[b] == position and b.origin == "temporary" and b not in exposed]
+            for buffer in (buffer for buffer in buffers if buffer not in self.blocks):
+                block = self._overwritten(primitive, buffer, ending) if buffer.origin == "temporary" else None
+                spare = idle[buffer.dtype, buffer.extent] if buffer.origin == "temporary" else []
+                if not block and spare and (hint(spare[-1].size) <= MAX_SMALL or spare[-1].last == position - 1):
+                    block = spare.pop()
+                block = self.blocks[buffer] = block or Block(buffer, position, position, False)
+                block.last, block.is_exposed = last[buffer], buffer in exposed or buffer.origin == "result"
+            for buffer in ending:
+                idle[buffer.dtype, buffer.extent].append(self.blocks[buffer])
+
+        self.slots: list[Block] = []
+        self.frame = 0
+        for block in dict.fromkeys(self.blocks.values()):
+            if (
+                not block.is_exposed
+                and isinstance(size := block.size, int)
+                and size <= min(MAX_SMALL, MAX_FRAME - self.frame)
+            ):
+                block.place, self.frame = ~self.frame, self.frame + (size + 63) // 64 * 64
+            else:
+                block.place = len(self.slots)
+                self.slots.append(block)
+
+    def _overwritten(self, primitive: Primitive | None, buffer: Buffer, ending: list[Buffer]) -> Block | None:
+        """The memory of an operand that a loop reads for the last time, at the very elements that it writes."""
+        if not isinstance(primitive, Loop) or primitive.is_scatter or primitive.reduced:
+            return None
+        for old in ending:
+            places = {access[1:] for access in primitive.accesses if access.buffer in (old, buffer)}
+            is_gathered = any(load.args and load.data.buffer is old for load in primitive.loads)
+            is_like = (old.dtype, old.extent) == (buffer.dtype, buffer.extent) and old not in primitive.writes
+            if is_like and len(places) == 1 and not is_gathered and old in self.blocks:
+                ending.remove(old)
+                return self.blocks[old]
+        return None

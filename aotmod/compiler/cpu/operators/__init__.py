@@ -1,0 +1,1 @@
+"""The closed table of ATen operators that have primitives. All others stay ATen calls."""

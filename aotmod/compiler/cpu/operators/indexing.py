@@ -1,0 +1,135 @@
+"""Gathers and scatters. An index that ATen refuses fails the call, and is never followed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..algebra import Size
+from ..expressions import HALVES, Expr, apply, where
+from ..primitives import View
+from .translator import Translator, require, require_same_dtype, rule
+
+_INDEX_DTYPES = torch.int64, torch.int32
+
+
+def checked_index(t: Translator, index: Expr, size: Sequence[Size], length: Size) -> Expr:
+    """It is also clamped, since another thread may change an index after its check."""
+    t.check(size, (index >= 0) & (index < length))
+    return _clamped(index, length)
+
+
+def _clamped(index: Expr, length: Size) -> Expr:
+    return apply("max", apply("min", index, length - 1), 0)
+
+
+def _place(t: Translator, indices: View, size: Sequence[Size], x: View, dim: int, wraps: bool = False) -> Expr:
+    """In a loop of this size, how far into ``x`` the indices lead. If it ``wraps``, they may count from the end."""
+    require(indices.dtype in _INDEX_DTYPES)
+
+    def index(size: Sequence[Size]) -> Expr:
+        given = t.read(indices, size).to(torch.int64)
+        return where(given < 0, given + x.size[dim], given) if wraps else given
+
+    checked_index(t, index(indices.size), indices.size, x.size[dim])
+    return _clamped(index(size), x.size[dim]) * x.stride[dim]
+
+
+def _along(t: Translator, x: View, dim: int, indices: View) -> tuple[View, Expr]:
+    """``x`` with the dimensions of the indices in place of one of its own, and how far the indices lead from there."""
+    require(x.rank)
+    dim %= x.rank
+    spread = x.replaced(dim, indices.size, [0] * indices.rank)
+    return spread, _place(t, indices.unsqueeze(*range(indices.rank, spread.rank - dim)), spread.size, x, dim)
+
+
+@rule("index_select")
+def _index_select(t: Translator, out: View, x: View, dim: int, indices: View) -> None:
+    require(indices.rank == 1)
+    spread, place = _along(t, x, dim, indices)
+    t.write(out, t.read(spread, out.size, place))
+
+
+@rule("embedding")
+def _embedding(t: Translator, out: View, table: View, indices: View, *_: Any) -> None:
+    spread, place = _along(t, table, 0, indices)
+    t.write(out, t.read(spread, out.size, place))
+
+
+@rule("embedding_dense_backward", (torch.float32, torch.float64))
+def _embedding_backward(t: Translator, out: View, g: View, indices: View, _: Any, padding: Size, scales: bool) -> None:
+    require(not scales)
+    spread, place = _along(t, out, 0, indices)
+    counts = t.read(indices.unsqueeze(indices.rank), spread.size).to(torch.int64).ne(padding)
+    t.write(out, 0)
+    t.write(spread, where(counts, t.read(g, spread.size), 0), place, accumulate=True)
+
+
+def _scatter(t: Translator, out: View, x: View, places: tuple[View, Expr], source: View, accumulate: bool) -> None:
+    require_same_dtype(x, source)
+    require(not (accumulate and x.dtype in HALVES))  # whether ATen rounds each sum depends on the layout
+    t.copy(out, x)
+    t.write(places[0], t.read(source, places[0].size), places[1], accumulate)
+
+
+@rule("index_copy index_add")
+def _index_update(t: Translator, out: View, x: View, dim: int, indices: View, source: View, alpha: Any = None) -> None:
+    require(indices.rank == 1 and indices.dtype is torch.int64 and alpha in (None, 1))
+    places = _along(t, out, dim, indices)
+    require(source.size == places[0].size)
+    _scatter(t, out, x, places, source, accumulate=alpha is not None)
+
+
+def _corner(t: Translator, x: View, indices: View, dim: int | None = None) -> View:
+    """The part of ``x`` that has the size of the indices. Along ``dim`` it stays at the first element."""
+    require(x.rank == indices.rank > 0 and indices.dtype is torch.int64)
+    stride = [0 if dim is not None and d == dim % x.rank else step for d, step in enumerate(x.stride)]
+    for d in (d for d in range(x.rank) if dim is None or d != dim % x.rank):
+        t.assume_at_least(x.size[d], indices.size[d])
+    return View(x.buffer, indices.size, tuple(stride), x.offset)
+
+
+@rule("gather")
+def _gather(t: Translator, out: View, x: View, dim: int, indices: View, _: bool) -> None:
+    t.write(out, t.read(_corner(t, x, indices, dim), out.size, _place(t, indices, out.size, x, dim)))
+
+
+def _scatter_elements(t: Translator, out: View, x: View, dim: int, indices: View, source: View, adds: bool) -> None:
+    places = _corner(t, out, indices, dim), _place(t, indices, indices.size, out, dim)
+    _scatter(t, out, x, places, _corner(t, source, indices), adds)
+
+
+rule("scatter.src")(lambda *args: _scatter_elements(*args, adds=False))
+rule("scatter_add")(lambda *args: _scatter_elements(*args, adds=True))
+
+
+def _advanced(t: Translator, x: View, indices: list[View | None]) -> tuple[View, Expr]:
+    """As ``_along``, for several indices that broadcast, on neighbouring dimensions."""
+    given = {dim: each for dim, each in enumerate(indices) if each}
+    require(given and list(given) == list(range(min(given), max(given) + 1)))
+    first, rank = min(given), max(each.rank for each in given.values())
+    aligned = [each.unsqueeze(*range(rank - each.rank)).size for each in given.values()]
+    size = [next((n for n in column if n != 1), 1) for column in zip(*aligned)]
+    spread = x
+    for _ in range(len(given) - 1):
+        spread = spread.select(first, 0)
+    spread = spread.replaced(first, size, [0] * rank)
+    after = x.rank - first - len(given)
+    places = [
+        _place(t, each.unsqueeze(*range(each.rank, each.rank + after)), spread.size, x, dim, wraps=True)
+        for dim, each in given.items()
+    ]
+    return spread, sum(places[1:], places[0])
+
+
+@rule("index.Tensor")
+def _index(t: Translator, out: View, x: View, indices: list[View | None]) -> None:
+    spread, place = _advanced(t, x, indices)
+    t.write(out, t.read(spread, out.size, place))
+
+
+@rule("index_put")
+def _index_put(t: Translator, out: View, x: View, indices: list[View | None], values: View, accumulate: bool) -> None:
+    _scatter(t, out, x, _advanced(t, out, indices), values, accumulate)

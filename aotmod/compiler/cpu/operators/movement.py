@@ -1,0 +1,124 @@
+"""Operators that make, copy, join and pad tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..algebra import Polynomial, Size, hint
+from ..expressions import Real
+from ..primitives import View
+from .translator import Translator, require, rule
+
+
+def fill(t: Translator, out: View, value: Any) -> None:
+    if isinstance(value, (Polynomial, Real)):
+        require(
+            out.dtype is torch.float64 or (isinstance(value, Polynomial) and out.dtype in (torch.int64, torch.float32))
+        )
+    else:
+        try:  # ATen refuses a value that the dtype cannot hold
+            value = torch.full((), value, dtype=out.dtype, device="cpu").item()
+        except (RuntimeError, TypeError):
+            require(False)
+    t.write(out, value)
+
+
+rule("clone _to_copy lift_fresh_copy")(lambda t, out, x, *_: t.copy(out, x))
+rule("copy")(lambda t, out, _, source, *__: t.copy(out, source))
+rule("zeros zeros_like new_zeros zero")(lambda t, out, *_: t.write(out, 0))
+rule("ones ones_like new_ones")(lambda t, out, *_: t.write(out, 1))
+rule("scalar_tensor")(lambda t, out, value, *_: fill(t, out, value))
+rule("full full_like fill.Scalar")(lambda t, out, _, value, *__: fill(t, out, value))
+rule("new_full")(lambda t, out, _, __, value, *___: fill(t, out, value))
+
+
+@rule("empty.memory_format empty_like new_empty empty_strided new_empty_strided")
+def _empty(t: Translator, out: View, *_: Any) -> None:
+    require(not torch.are_deterministic_algorithms_enabled())  # under which ATen fills it
+
+
+@rule("arange.start_step")
+def _arange(t: Translator, out: View, start: Any, _: Any, step: Any, *__: Any) -> None:
+    require(all(type(each) in (int, Polynomial) for each in (start, step)))
+    require(out.dtype in (torch.int64, torch.int32, torch.float32, torch.float64))
+    t.write(out, t.position(out.size, {0: step}, start))
+
+
+rule("arange")(lambda t, out, *_: _arange(t, out, 0, None, 1))
+rule("arange.start")(lambda t, out, start, *_: _arange(t, out, start, None, 1))
+
+
+@rule("cat")
+def _cat(t: Translator, out: View, parts: list[View], dim: int) -> None:
+    start: Size = 0
+    for part in (part for part in parts if 0 not in part.size):
+        t.copy(out.narrow(dim, start, part.size[dim]), part)
+        start += part.size[dim]
+    t.assume_equal(start, out.size[dim])
+
+
+rule("stack")(lambda t, out, parts, dim: _cat(t, out, [part.unsqueeze(dim % out.rank) for part in parts], dim))
+
+
+def _from_start(t: Translator, place: Size, length: Size) -> Size:
+    """A place that may count from the end."""
+    if hint(place) < 0:
+        t.assume_at_least(-1, place)
+        place += length
+    t.assume_at_least(place, 0)
+    return place
+
+
+def _slice(t: Translator, out: View, dim: int, start: Size | None, length: Size, step: Size) -> View:
+    start = _from_start(t, start or 0, out.size[dim])
+    t.assume_at_least(out.size[dim], start + (length - 1) * step + 1)
+    return out.narrow(dim, start, length, step)
+
+
+@rule("slice_scatter")
+def _slice_scatter(
+    t: Translator, out: View, x: View | None, part: View, dim: int, start: Any, _: Any, step: Any
+) -> None:
+    """With no ``x``, the rest is zeros."""
+    require(part.rank == out.rank and type(step) is int)
+    if part.size[dim] != out.size[dim]:
+        t.copy(out, x) if x else t.write(out, 0)
+    t.copy(_slice(t, out, dim, start, part.size[dim], step), part)
+
+
+@rule("select_scatter")
+def _select_scatter(t: Translator, out: View, x: View | None, part: View, dim: int, index: Size) -> None:
+    _slice_scatter(t, out, x, part.unsqueeze(dim % out.rank), dim, index, None, 1)
+
+
+rule("slice_backward")(lambda t, out, gradient, _, *args: _slice_scatter(t, out, None, gradient, *args))
+rule("select_backward")(lambda t, out, gradient, _, *args: _select_scatter(t, out, None, gradient, *args))
+
+
+@rule("constant_pad_nd")
+def _pad(t: Translator, out: View, x: View, amounts: Sequence[Size], value: Any) -> None:
+    inside = out
+    for dim, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2]):
+        t.assume_at_least(before, 0)
+        t.assume_at_least(after, 0)
+        inside = inside.narrow(dim, before, x.size[dim])
+    fill(t, out, value)
+    t.copy(inside, x)
+
+
+@rule("flip")
+def _flip(t: Translator, out: View, x: View, dims: list[int]) -> None:
+    for dim in dims if x.rank else ():
+        x = x.narrow(dim, x.size[dim] - 1, x.size[dim], -1)
+    t.copy(out, x)
+
+
+@rule("repeat")
+def _repeat(t: Translator, out: View, x: View, counts: list[Size]) -> None:
+    x = x.unsqueeze(*range(out.rank - x.rank))
+    for dim in reversed(range(out.rank)):
+        out, x = out.unflatten(dim, counts[dim], x.size[dim]), x.unsqueeze(dim)
+    t.copy(out, x)

@@ -1,0 +1,248 @@
+"""What a graph becomes: a list of fused loops, products, attentions and ATen calls on strided views of buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Union
+
+import torch
+
+from ...plan.model import Graph
+from . import expressions
+from .algebra import Size, hint, product
+from .expressions import Expr
+
+Sizes = tuple[Size, ...]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of an input, of an ATen call's result, or of a value that our own kernels write."""
+
+    dtype: torch.dtype
+    size: Sizes
+    stride: Sizes
+    origin: Literal["input", "result", "temporary"] = "temporary"
+    is_opaque: bool = False  # only ATen can read it, as when it is complex
+    base: Buffer | None = None  # of a result that is a view
+
+    @property
+    def memory(self) -> Buffer:
+        return self.base.memory if self.base else self
+
+    @functools.cached_property
+    def extent(self) -> Size:
+        """How many elements it stretches over."""
+        return 0 if 0 in self.size else 1 + sum((n - 1) * step for n, step in zip(self.size, self.stride))
+
+    def whole(self) -> View:
+        return View(self, self.size, self.stride, 0)
+
+
+def dense_strides(size: Sequence[Size]) -> Sizes:
+    return tuple(product(size[dim + 1 :]) for dim in range(len(size)))
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    size: Sizes
+    stride: Sizes
+    offset: Size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    def replaced(self, dim: int, size: Sequence[Size], stride: Sequence[Size], offset: Size = 0) -> View:
+        """With other dimensions, or none, in place of one."""
+        dim %= self.rank
+        sizes, strides = (*self.size[:dim], *size, *self.size[dim + 1 :]), (*self.stride[:dim], *stride)
+        return View(self.buffer, sizes, (*strides, *self.stride[dim + 1 :]), self.offset + offset)
+
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> View:
+        return self.replaced(dim, [length], [self.stride[dim] * step], start * self.stride[dim])
+
+    def select(self, dim: int, index: Size) -> View:
+        return self.replaced(dim, [], [], index * self.stride[dim])
+
+    def unflatten(self, dim: int, *size: Size) -> View:
+        return self.replaced(dim, size, [step * self.stride[dim] for step in dense_strides(size)])
+
+    def unsqueeze(self, *dims: int) -> View:
+        """``dims`` are the places of the new dimensions in the result."""
+        size, stride = list(self.size), list(self.stride)
+        for dim in sorted(dims):
+            size.insert(dim, 1)
+            stride.insert(dim, 0)
+        return View(self.buffer, tuple(size), tuple(stride), self.offset)
+
+    def permute(self, *order: int) -> View:
+        size, stride = (tuple(numbers[dim] for dim in order) for numbers in (self.size, self.stride))
+        return View(self.buffer, size, stride, self.offset)
+
+    def transposed(self) -> View:
+        return self.permute(*range(self.rank - 2), -1, -2)
+
+
+class Access(NamedTuple):
+    """The element that each iteration of a loop reaches: a stride for each of its dimensions. An index has no buffer."""
+
+    buffer: Buffer | None
+    stride: Sizes
+    offset: Size
+
+
+REDUCTIONS = ("sum", "max", "min")
+
+
+class Store(NamedTuple):
+    """What a loop does with a value.
+
+    ``set`` writes it, and ``add`` adds it to what is there, both at a further ``index`` if there is one. A reduction
+    combines it over the loop's reduced dimensions. ``keep`` only hands it to the loop's later loads, and ``check``
+    fails the call unless it is true.
+    """
+
+    mode: str
+    access: Access
+    value: Expr
+    index: Expr | None = None  # type: ignore[assignment]
+
+
+class Loop:
+    """A loop nest, whose last ``reduced`` dimensions its reductions combine. Each iteration makes the stores in turn."""
+
+    def __init__(self, size: Sequence[Size], stores: Sequence[Store], reduced: int = 0) -> None:
+        self.size, self.stores, self.reduced = tuple(size), tuple(stores), reduced
+        self.nodes = expressions.nodes(each for store in stores for each in (store.value, store.index) if each)
+        self.loads = [node for node in self.nodes if node.op == "load"]
+        self.accesses: list[Access] = [store.access for store in stores]
+        self.accesses += [node.data for node in self.nodes if node.op in ("load", "index")]
+        self.is_scatter = any(store.index or store.mode == "add" for store in stores)
+        self.can_fail = any(store.mode == "check" for store in stores)
+        self.writes = {store.access.buffer for store in stores if store.access.buffer}
+        self.reads = {load.data.buffer for load in self.loads} | (self.writes if self.is_scatter else set())
+
+    @property
+    def work(self) -> Size:
+        return product(self.size)
+
+    def rewritten(self, leaf: Callable[[Expr], Expr]) -> Loop:
+        rewrite = expressions.rewriter(leaf)
+        stores = [Store(s.mode, s.access, rewrite(s.value), s.index and rewrite(s.index)) for s in self.stores]
+        return Loop(self.size, stores, self.reduced)
+
+    def mapped(self, change: Callable[[Access], Access], size: Sequence[Size], reduced: int) -> Loop:
+        """The same work over other dimensions, or on other buffers."""
+        rewrite = expressions.rewriter(lambda node: Expr(node.op, node.dtype, node.args, change(node.data)))
+        stores = [Store(s.mode, change(s.access), rewrite(s.value), s.index and rewrite(s.index)) for s in self.stores]
+        return Loop(size, stores, reduced)
+
+    def picked(self, dims: Sequence[int], size: Sequence[Size], reduced: int) -> Loop:
+        """With the strides of some of its dimensions, in that order."""
+        if list(dims) == list(range(len(self.size))):
+            return self
+        return self.mapped(lambda a: Access(a.buffer, tuple(a.stride[dim] for dim in dims), a.offset), size, reduced)
+
+    def renamed(self, rename: Callable[[Buffer], Buffer]) -> Loop:
+        if all(rename(buffer) is buffer for buffer in self.reads | self.writes):
+            return self
+        return self.mapped(lambda a: a._replace(buffer=a.buffer and rename(a.buffer)), self.size, self.reduced)
+
+    def vector_dim(self, lanes: int) -> int | None:
+        """The dimension that is cheapest to spread over the lanes of vectors, if any can be."""
+
+        def cost(dim: int) -> float:
+            steps = max(hint(self.size[dim]), 1 if isinstance(self.size[dim], int) else lanes)
+            strided = sum(access.stride[dim] not in (0, 1) for access in self.accesses if access.buffer)
+            across_lanes = 12 * len(self.stores) if dim >= len(self.size) - self.reduced else 0
+            return (-(-steps // lanes) * (len(self.nodes) + min(steps, lanes) * strided) + across_lanes) / steps
+
+        dims: Iterable[int] = reversed(range(len(self.size)))
+        if self.is_scatter:  # two lanes must not reach one element
+            (store,) = self.stores
+            places = [n.data for n in expressions.nodes([store.index] if store.index else []) if n.op == "load"]
+            dims = (d for d in dims if store.access.stride[d] != 0 and all(a.stride[d] == 0 for a in places))
+        return min(dims, key=cost, default=None)
+
+
+@dataclass(eq=False)
+class _OnViews:
+    """It writes the views in ``results``, and reads all its others."""
+
+    results: list[View]
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {view.buffer for view in self.results}
+
+    @property
+    def views(self) -> list[View]:
+        values = (each for value in vars(self).values() for each in (value if type(value) is list else [value]))
+        return [value for value in values if isinstance(value, View)]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {view.buffer for view in self.views[len(self.results) :]}
+
+    def renamed(self, rename: Callable[[Buffer], Buffer]) -> Any:
+        def change(value: Any) -> Any:
+            if isinstance(value, View):
+                return value._replace(buffer=rename(value.buffer))
+            return list(map(change, value)) if type(value) is list else value
+
+        return dataclasses.replace(self, **{name: change(value) for name, value in vars(self).items()})
+
+
+@dataclass(eq=False)
+class Product(_OnViews):
+    """``start + a @ b``, for batches of any rank. With ``places``, row k of ``b`` begins ``places[k]`` elements in."""
+
+    a: View
+    b: View
+    start: View | None = None
+    places: View | None = None
+
+    @property
+    def work(self) -> Size:
+        return product(self.results[0].size) * self.a.size[-1]
+
+
+@dataclass(eq=False)
+class Attention(_OnViews):
+    """Its results are the output and the log-sum-exp or, given a ``gradient``, those of the query, key and value.
+
+    Each view's dimensions are the batch, the key's head, the query's head among those that share it, and a matrix.
+    """
+
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    is_causal: bool
+    scale: float
+    gradient: View | None = None
+    output: View | None = None
+    logsumexp: View | None = None
+
+    @property
+    def work(self) -> Size:
+        return product(self.query.size) * self.key.size[-2]
+
+
+@dataclass(eq=False)
+class Call(_OnViews):
+    """One ATen call, as a graph that takes the symbols and the operands."""
+
+    operands: list[View]
+    graph: Graph
+
+
+Primitive = Union[Loop, Product, Attention, Call]

@@ -1,0 +1,123 @@
+"""Lowers a typed graph for the CPU: to object code, and the schedule by which the driver runs it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Container, Sequence
+
+from ...plan.model import Graph, Instruction, Layout, Schedule
+from ...runtime.native.target import Target
+from .algebra import Size, hint
+from .fusion import fuse
+from .llvm import control, objects
+from .llvm.attention import emit_attention
+from .llvm.loop_nests import emit_loop
+from .llvm.products import emit_product
+from .llvm.table import Table
+from .llvm.values import Value
+from .memory import MAX_SMALL, Block, MemoryPlan
+from .primitives import Attention, Call, Loop, Primitive, Product, View
+from .translation import Translation
+
+
+def lower(graph: Graph, target: Target, kept: Container[str] = ()) -> tuple[Schedule, bytes, list[str]]:
+    """Also gives what it assumed of the symbols. ``kept`` names operators that must stay ATen calls."""
+    translation = Translation(graph, target, kept)
+    outputs = [view.buffer for view in translation.outputs if view]
+    primitives = fuse(translation.primitives, set(outputs))
+    scheduler = _Scheduler(MemoryPlan(primitives, translation.inputs, outputs))
+    token = control.target.set(target)
+    try:
+        scheduler.add(primitives)
+    finally:
+        control.target.reset(token)
+    binary, externals = objects.compile_program(scheduler.routines, target)
+    schedule = Schedule(
+        inputs=[scheduler.layout(buffer.whole()) for buffer in translation.inputs],
+        constants=translation.constants,
+        instructions=scheduler.instructions,
+        outputs=[view and scheduler.layout(view) for view in translation.outputs],
+        slots=len(scheduler.memory.slots),
+        frame=scheduler.memory.frame,
+        numbers=list(scheduler.numbers),
+        work=_written(sum(_work(each) for each in primitives)),
+        externals=externals,
+    )
+    return schedule, binary, list(dict.fromkeys(translation.guards))
+
+
+def _written(size: Size) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def _work(primitive: Primitive) -> Size:
+    if isinstance(primitive, Loop):
+        return primitive.work * (len(primitive.nodes) // 4 + 1)
+    return 0 if isinstance(primitive, Call) else primitive.work
+
+
+class _Scheduler:
+    """Kernels run in segments, with no return to the driver. One ends at an ATen call, or to give back much memory."""
+
+    def __init__(self, memory: MemoryPlan) -> None:
+        self.memory, self._places = memory, {buffer: block.place for buffer, block in memory.blocks.items()}
+        self.instructions: list[Instruction] = []
+        self.routines: list[control.Routine] = []
+        self.numbers: dict[str, int] = {}
+        self._segment: list[Primitive] = []
+        self._done: list[Block] = []
+
+    def layout(self, view: View) -> Layout:
+        buffer = view.buffer
+        size, stride = (list(map(_written, numbers)) for numbers in (view.size, view.stride))
+        form = (
+            "opaque"
+            if buffer.is_opaque
+            else "given"
+            if buffer.origin != "temporary" and view == buffer.whole()
+            else "view"
+        )
+        return Layout(self._places[buffer], str(buffer.dtype), size, stride, _written(view.offset), form)
+
+    def add(self, primitives: Sequence[Primitive]) -> None:
+        starting, ending = collections.defaultdict(list), collections.defaultdict(list)
+        for block in self.memory.slots:
+            starting[block.first if block.buffer.origin == "temporary" else None].append(block)
+            ending[block.last].append(block)
+        for position, primitive in enumerate([*primitives, None]):
+            sizes = [block.size for block in self._done]
+            is_much = not all(isinstance(size, int) for size in sizes) or sum(map(hint, sizes)) > 2 * MAX_SMALL
+            if primitive is None or isinstance(primitive, Call) or (is_much and starting[position]):
+                self._end_segment()
+            if blocks := starting[position]:
+                self.instructions.append(Instruction("allocate", [], [self.layout(b.buffer.whole()) for b in blocks]))
+            if isinstance(primitive, Call):
+                operands, results = (list(map(self.layout, views)) for views in (primitive.operands, primitive.results))
+                self.instructions.append(Instruction("call", operands, results, graph=primitive.graph))
+            elif primitive:
+                self._segment.append(primitive)
+            self._done += ending[position]
+
+    def _end_segment(self) -> None:
+        if self._segment:
+            with control.defining("ptr %state", self.routines) as body:
+                for primitive in self._segment:
+                    self._emit(primitive, Value("%state", "ptr", 0, body))
+            self.instructions.append(Instruction("run", [], [], self.routines[-1].name))
+        if self._done:
+            self.instructions.append(
+                Instruction("free", [self.layout(block.buffer.whole()) for block in self._done], [])
+            )
+        self._segment, self._done = [], []
+
+    def _emit(self, primitive: Primitive, state: Value) -> None:
+        table = Table(state, self._places, len(self.memory.slots), self.numbers)
+        if isinstance(primitive, Loop):
+            emit_loop(primitive, table)
+        elif isinstance(primitive, Product):
+            emit_product(primitive, table)
+        elif isinstance(primitive, Attention):
+            emit_attention(primitive, table)
+        if not isinstance(primitive, Loop) or primitive.can_fail:
+            for _ in control.when(control.read(state + control.FAILED, "i64") > 0):
+                control.leave()

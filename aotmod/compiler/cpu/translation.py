@@ -1,0 +1,212 @@
+"""Turns a typed graph into primitives, node by node. A view costs nothing: its type has its strides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+
+from ...plan.model import Graph, Node, TensorType
+from ...runtime import torch_api
+from ...runtime.native.target import Target
+from ...runtime.run import graphs
+from ...runtime.run.layout import is_dense
+from ...runtime.source import evaluate
+from .algebra import Polynomial, Symbols, hint
+from .expressions import DTYPES, Real
+from .operators import activations, indexing, linear, movement, norms, pointwise, reductions, windows  # noqa: F401
+from .operators.translator import RULES, Translator, Unsupported, require
+from .primitives import Buffer, Call, View
+
+MAX_EXPRESSION = 2000  # characters of Python for one number. Each step nests it further, and the parser has a limit.
+
+_UNCHECKED_VIEWS = ("aten.as_strided.default", "aten.view.dtype")  # these may reach past their operand's elements
+_TAKE_EMPTY = (
+    "aten.cat.default",
+    "aten._native_batch_norm_legit_no_training.default",
+    "aten.native_batch_norm_backward.default",
+)
+
+
+class Untranslatable(Exception):
+    """The graph holds something that not even an ATen call can stand for."""
+
+
+class Translation(Translator):
+    """``kept`` names operators that must stay ATen calls. ``constants`` follow the graph's own ``inputs``."""
+
+    def __init__(self, graph: Graph, target: Target, kept: Container[str]) -> None:
+        super().__init__(target)
+        self.guards += [*(graph.assumed or ()), *(f"{size} >= 1" for size in graph.counts)]
+        self._graph, self._kept, self.symbols = graph, kept, Symbols(graph.hints, self.guards)
+        self._dtypes = [d for d in DTYPES if d is not torch.float16 or "f16c" in target.features or not target.is_x86]
+        self.inputs = [self._buffer(graph.tensor_type(len(graph.hints) + i), "input") for i in range(len(graph.inputs))]
+        self.constants: list[list[Any]] = []
+        self._values: list[Any] = [*map(self.symbols.size, self.symbols.hints), *(b.whole() for b in self.inputs)]
+        for node, kind in zip(graph.nodes, graph.types or ()):
+            self._values.append(self._translate(node, kind))
+        self.outputs: list[View | None] = [graphs.argument(output, self._values) for output in graph.outputs]
+        if not all(output is None or isinstance(output, View) for output in self.outputs):
+            raise Untranslatable("an output is not a tensor")
+
+    def _buffer(self, kind: TensorType, origin: Any) -> Buffer:
+        dtype, (size, stride) = graphs.dtype_of(kind), self._layout(kind)
+        return Buffer(dtype, size, stride, origin, is_opaque=not kind.is_plain or dtype not in self._dtypes)
+
+    def _layout(self, kind: TensorType) -> list[Any]:
+        return [tuple(map(self.symbols.size, numbers)) for numbers in (kind.size, kind.stride)]
+
+    def _results(self, kind: Any, origin: str) -> Any:
+        if isinstance(kind, TensorType):
+            return self._buffer(kind, origin).whole()
+        return [self._results(part, origin) for part in kind] if isinstance(kind, list) else None
+
+    def _translate(self, node: Node, kind: Any) -> Any:
+        args = [graphs.argument(each, self._values) for each in node.args]
+        if node.operator == "operator:getitem":
+            return args[0][args[1]]
+        if isinstance(kind, (int, str)):
+            return self.symbols.size(kind)
+        if node.operator == "size" or ":" in node.operator:
+            return self._number(node.operator, args)
+        if node.operator == "constant":
+            return self._constant(node, graphs.call(node, ()))
+        primitives, guards = len(self.primitives), len(self.guards)
+        try:
+            return self._natively(node, kind, args)
+        except Unsupported:
+            del self.primitives[primitives:], self.guards[guards:]
+            return self._call(node, kind, args)
+
+    def _number(self, name: str, args: list[Any]) -> Any:
+        operands = ", ".join(_text(arg) for arg in args if name != "size")
+        text = str(args[0]) if name == "size" else f"{name.replace(':', '.')}({operands})"
+        if len(text) > MAX_EXPRESSION:
+            raise Untranslatable("a number takes too many steps to compute")
+        value = evaluate(text, self.symbols.hints)
+        return self.symbols.size(text) if type(value) is int else Real(text, value)
+
+    def _constant(self, node: Node, tensor: torch.Tensor) -> View:
+        kind = TensorType(str(tensor.dtype), list(tensor.shape), list(tensor.stride()))
+        if tensor.numel() == 1 and tensor.dtype in self._dtypes:
+            return self.write(self._results(kind, "temporary"), tensor.item())
+        self.constants.append(node.args)
+        self.inputs.append(self._buffer(kind, "input"))
+        return self.inputs[-1].whole()
+
+    def _natively(self, node: Node, kind: Any, args: list[Any]) -> Any:
+        name, out = node.operator, self._results(kind, "temporary")
+        args += [graphs.argument(each, self._values) for each in node.kwargs.values()]
+        views = [each for each in _leaves([args, out]) if isinstance(each, View)]
+        require(out is not None and not any(view.buffer.is_opaque for view in views))
+        if name == "lay_out":
+            return args[0] if args[0].stride == out.stride else self.copy(out, args[0])
+        if graphs.is_view(name):
+            require(name not in _UNCHECKED_VIEWS)
+            return self._view(args[0], kind)
+        require(name not in self._kept and (name in RULES or name == "aten.copy_.default"))
+        require(all(type(each.hint) is float for each in _leaves(args) if isinstance(each, Real)))
+        require(all(-(2**63) <= each < 2**63 for each in _leaves(args) if type(each) is int))
+        require(not any(type(each) is complex for each in _leaves(args)))
+        for view in (view for view in views if 0 not in view.size or name not in _TAKE_EMPTY):
+            for size in view.size:
+                self.assume_at_least(size, 1)
+        if name == "aten.copy_.default":
+            require(all(n == 1 or step != 0 for n, step in zip(args[0].size, args[0].stride)))
+            return self.copy(*args[:2])
+        require(all(is_dense(*(list(map(hint, numbers)) for numbers in view[1:3])) for view in _leaves(out) if view))
+        rule, count = RULES[name], len(node.args)
+        require(views[0].dtype in rule.dtypes)
+        keywords = dict(zip(node.kwargs, args[count:]))
+        if rule.probed:
+            dtypes = _probe(name, _example(args[:count]), tuple(zip(keywords, _example(args[count:]))))
+            require(dtypes == [each.dtype for each in _leaves(out) if each])
+        later = torch_api.parameters(graphs.resolve(name))[count:]
+        rule.write(self, out, *args[:count], *(keywords.get(key, default) for key, default in later))
+        return out
+
+    def _view(self, base: View, kind: Any) -> Any:
+        if isinstance(kind, list):
+            return [self._view(base, part) for part in kind]
+        size, stride = self._layout(kind)
+        return View(base.buffer, size, stride, base.offset + self.symbols.size(kind.offset))
+
+    def _call(self, node: Node, kind: Any, args: list[Any]) -> Any:
+        """The call's graph also computes its numbers, and takes its results apart."""
+        out, count = self._results(kind, "result"), len(self._graph.hints)
+        operands = list(
+            dict.fromkeys(v for i in graphs.operands(node) for v in _leaves(self._values[i]) if type(v) is View)
+        )
+        nodes: list[Node] = []
+
+        def add(name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+            nodes.append(Node(name, args, kwargs, []))
+            return ["ref", count + len(operands) + len(nodes) - 1]
+
+        def encoded(value: Any) -> Any:
+            if isinstance(value, View):
+                return ["ref", count + operands.index(value)]
+            if isinstance(value, (Polynomial, Real)):
+                return add("size", [_text(value), ["list", *(["ref", i] for i in range(count))]], {})
+            return ["list", *map(encoded, value)] if isinstance(value, list) else value
+
+        def renumbered(data: Any) -> Any:
+            if isinstance(data, list) and data[0] == "ref":
+                return encoded(self._values[data[1]])
+            return ["list", *map(renumbered, data[1:])] if isinstance(data, list) and data[0] == "list" else data
+
+        def parts(ref: list[Any], result: Any) -> Iterator[list[Any]]:
+            if isinstance(result, View):
+                yield ref
+            for index, part in enumerate(result if isinstance(result, list) else ()):
+                yield from parts(add("operator:getitem", [ref, index], {}), part) if part else ()
+
+        kwargs = {key: renumbered(value) for key, value in node.kwargs.items()}
+        outputs = list(parts(add(node.operator, list(map(renumbered, node.args)), kwargs), out))
+        results = [view for view in _leaves(out) if view]
+        if node.operator == "aten.copy_.default" or graphs.is_view(node.operator):
+            for view in results:
+                view.buffer.base = args[0].buffer
+        graph = Graph([0] * (count + len(operands)), [], nodes, outputs)
+        self.primitives.append(Call(results, operands, graph))
+        return out
+
+
+def _text(number: Any) -> str:
+    return number.text if isinstance(number, Real) else f"float('{number}')" if type(number) is float else str(number)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    for each in value if isinstance(value, list) else ():
+        yield from _leaves(each)
+    if not isinstance(value, list):
+        yield value
+
+
+def _example(value: Any) -> Any:
+    """An argument as a probe takes it, in a form that can be a key. Its type tells 1 from 1.0."""
+    if isinstance(value, View):
+        return View, (value.dtype, value.rank)
+    if isinstance(value, list):
+        return tuple(map(_example, value))
+    value = hint(value) if isinstance(value, Polynomial) else value.hint if isinstance(value, Real) else value
+    return type(value), value
+
+
+@functools.lru_cache(maxsize=4096)
+def _probe(name: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> list[torch.dtype] | None:
+    """The dtypes of the real operator's results for tensors of one element, or None if it raises."""
+
+    def real(example: tuple[Any, ...]) -> Any:
+        if not example or not isinstance(example[0], type):
+            return list(map(real, example))
+        kind, value = example
+        return torch.ones([1] * value[1], dtype=value[0], device="cpu") if kind is View else value
+
+    try:
+        results = graphs.resolve(name)(*real(args), **{key: real(value) for key, value in kwargs})
+    except Exception:
+        return None
+    return [each.dtype for each in (results if isinstance(results, tuple) else [results])]

@@ -1,0 +1,136 @@
+"""Gets the C++ extensions that speed up a call: from the cache, from an artifact, or by compiling them meanwhile.
+
+No result waits for them, and none depends on them. They are compiled once for a machine, its torch and its Python.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ..runtime.native import loader
+from ..store import cache, fingerprint
+from ..store.archive import Archive
+from . import process
+from .process import log
+
+DELAY = 2  # seconds from a build to the compiler's start, which a short program never sees
+
+_OPTIMISATION = {loader.SUPPORT: "-O2", loader.NODE: "-O1"}
+# The compiler leads a process group. When the pipe from this process closes, however that comes about, all of it ends.
+_WATCHED = 'exec 3<&0; (read _ <&3; rm -rf "$TMPDIR"; kill -9 0) >/dev/null 2>&1 & exec nice -n 19 "$@"'
+
+listeners: list[Callable[[], None]] = []  # called under the process's lock when an extension has arrived
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.is_wanted = threading.Event()
+        self.compiler: subprocess.Popen[str] | None = None
+        self.is_closed = False
+
+
+_job = _Job()
+
+
+def install(binaries: dict[str, bytes]) -> None:
+    """Load those that are missing, and have all that was built before use them."""
+    with process.lock:
+        if missing := {name: binaries[name] for name in binaries.keys() - loader.binaries.keys()}:
+            try:
+                loader.load_extensions(missing)
+            except ImportError as error:  # such as a system library that is too old for them
+                log.info("the C++ extensions cannot be loaded: %s", error)
+            for listener in listeners:
+                listener()
+
+
+def request() -> None:
+    """Take them from the cache, or start to compile them."""
+    if _job.thread or _job.is_closed or len(loader.binaries) == len(_OPTIMISATION):
+        return
+    for path, entry in cache.find("extension", fingerprint.extensions()):
+        install(entry.extensions)
+        cache.mark_used(path)
+    if len(loader.binaries) < len(_OPTIMISATION) and fingerprint.compiler():
+        _job.thread = threading.Thread(target=_compile_missing, args=[_job], name="aotmod", daemon=True)
+        _job.thread.start()
+
+
+def wait(timeout: float | None) -> bool:
+    if thread := _job.thread:
+        _job.is_wanted.set()
+        thread.join(timeout)
+    return not (thread and thread.is_alive())
+
+
+def _compile_missing(job: _Job) -> None:
+    job.is_wanted.wait(DELAY)
+    try:
+        for name in (name for name in _OPTIMISATION if name not in loader.binaries and not job.is_closed):
+            binaries = {name: _compile(job, name)}
+            cache.put("extension", fingerprint.extensions(), name.encode().hex(), Archive(extensions=binaries))
+            install(binaries)
+    except OSError as error:
+        log.info("the C++ extensions cannot be compiled, so calls go through Python: %s", error)
+
+
+def _compile(job: _Job, name: str) -> bytes:
+    torch_folder = Path(torch.__file__).parent
+    command = [fingerprint.compiler(), "-std=c++20", "-shared", "-fPIC", "-w", "-DNDEBUG", _OPTIMISATION[name]]
+    command += ["-fvisibility=hidden", "-fno-plt"]  # a short call makes hundreds of calls
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    command += [f"-I{torch_folder / 'include'}", f"-I{sysconfig.get_path('include')}", f"{name}.cpp"]
+    command += [f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-s"]
+    with tempfile.TemporaryDirectory(
+        prefix="compiling-", dir=cache.usable_folder(), ignore_cleanup_errors=True
+    ) as folder:
+        job.compiler = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHED, "sh", *command, "-o", f"{folder}/{name}.so"],
+            cwd=Path(loader.__file__).parent,
+            env={**os.environ, "TMPDIR": folder},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        with job.compiler as compiler:
+            output = "" if job.is_closed or not compiler.stdout else compiler.stdout.read()
+            if job.is_closed or compiler.wait():
+                raise OSError(f"{command[0]} says {output[:2000]}")
+            return Path(folder, f"{name}.so").read_bytes()
+
+
+@atexit.register
+def cancel() -> None:
+    """End the compiler, and start no other."""
+    _job.is_closed = True
+    if _job.compiler and _job.compiler.poll() is None:
+        with contextlib.suppress(OSError):
+            os.killpg(_job.compiler.pid, signal.SIGKILL)
+    wait(1)
+
+
+def _forget() -> None:
+    global _job
+    if _job.compiler and _job.compiler.stdin:
+        _job.compiler.stdin.close()
+    _job = _Job()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

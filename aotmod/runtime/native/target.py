@@ -1,0 +1,107 @@
+"""The CPU that object code is made for, and the loading of such code. LLVM is imported at the first use."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import platform
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import torch_api
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
+_AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512bf16")
+_LEVELS = {"AVX2": _AVX2, "AVX512": _AVX512}  # by torch's name for each, which ATEN_CPU_CAPABILITY can lower
+
+
+class Target(NamedTuple):
+    """Code runs wherever the ``features`` are. The ``cpu`` only tunes it."""
+
+    triple: str
+    features: tuple[str, ...]
+    cpu: str
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a masked load or store is as quick as a whole one."""
+        return self.vector_bytes == 64
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        """Intel's AMX, which oneDNN uses."""
+        return self.has_masks and self.cpu.endswith("rapids")
+
+    def machine(self) -> Any:
+        """A new ``TargetMachine``."""
+        features = ",".join(f"+{name}" for name in self.features)
+        target = binding().Target.from_triple(self.triple)
+        return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def binding() -> Any:
+    llvm = importlib.import_module("llvmlite.binding")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def host() -> Target:
+    llvm, level = binding(), _LEVELS.get(torch.backends.cpu.get_cpu_capability(), ())
+    features = tuple(sorted(name for name in level if llvm.get_host_cpu_features().get(name)))
+    return Target(llvm.get_process_triple(), features, llvm.get_host_cpu_name())
+
+
+def description() -> str:
+    """The architecture and the features, as words. Code made for some of these words runs here."""
+    return " ".join([platform.machine(), *host().features])
+
+
+@functools.cache
+def address_of(symbol: str) -> int | None:
+    """The address of a C function of libtorch or of the C library, if there is one."""
+    function = getattr(_libtorch(), symbol, None)
+    return ctypes.cast(function, ctypes.c_void_p).value if function else None
+
+
+@functools.cache
+def _libtorch() -> ctypes.CDLL:
+    return ctypes.CDLL(torch_api.EXTENSION_FILE)  # a look-up in it goes on to the libraries that it links
+
+
+def pack(objects: Iterable[bytes]) -> bytes:
+    """Several object files as one binary, each after its length."""
+    return b"".join(len(each).to_bytes(4, "little") + each for each in objects)
+
+
+def link(binary: bytes, externals: Iterable[str]) -> Any:
+    """An ``ExecutionEngine`` with the code of ``pack``'s objects, which lives as long as the engine does."""
+    llvm = binding()
+    for symbol in externals:
+        if not (address := address_of(symbol)):  # LLVM would abort the process
+            raise ImportError(f"this torch has no function {symbol}")
+        llvm.add_symbol(symbol, address)
+    engine, start = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine()), 0
+    while start < len(binary):
+        end = start + 4 + int.from_bytes(binary[start : start + 4], "little")
+        engine.add_object_file(llvm.ObjectFileRef.from_data(binary[start + 4 : end]))
+        start = end
+    engine.finalize_object()
+    return engine

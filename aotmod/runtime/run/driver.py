@@ -1,0 +1,203 @@
+"""Runs a schedule: checks its inputs, gives its slots memory, and calls its object code and ATen in turn.
+
+The generated Python here is the reference. Once the support extension is loaded, native/driver.h does the same with the
+same object code, so no number changes.
+
+Each function of the object code takes a table of 64-bit words: whether the call has failed, whether this thread has
+started a team of threads, the frame, a pointer for each slot, and the schedule's numbers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...plan.model import Instruction, Layout, Schedule, Size
+from .. import torch_api
+from ..native import loader, target
+from ..source import SIZE_NAMES, as_tuple, function_source, run_source
+from . import graphs
+from .graphs import Kernels
+from .layout import as_promised
+
+FAILED, HAS_TEAM, FRAME, SLOTS = range(4)  # places in the table
+LONG = 1 << 18  # operations, above which a call lets other Python threads run
+
+_KINDS = ("allocate", "run", "call", "free")  # in the order of the enums in native/driver.h
+_FORMS = ("view", "given", "opaque")
+
+
+class Driver:
+    def __init__(self, schedule: Schedule, binary: bytes, symbol_count: int, title: str) -> None:
+        self._schedule, self._title = schedule, title
+        self._symbols = [f"s{index}" for index in range(symbol_count)]
+        self._engine = target.link(binary, schedule.externals)
+        self._constants = [graphs.decode_tensor(*map(graphs.argument, data)) for data in schedule.constants]
+
+    def kernels(self) -> Kernels:
+        if loader.support:
+            return self._natively()
+        namespace = {**SIZE_NAMES, **_HELPERS, "driver": self, "constants": self._constants, "spare": []}
+        for index, instruction in enumerate(self._schedule.instructions):
+            if instruction.kind == "run":  # the first keeps Python's lock, and the second gives it up
+                kinds = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE
+                namespace[f"code{index}"] = [kind(None, ctypes.c_void_p)(self._target(instruction)) for kind in kinds]
+            elif instruction.kind == "call":
+                namespace[f"call{index}"] = self._target(instruction)
+        return run_source(source(self._schedule, len(self._symbols)), self._title, namespace)["kernels"]
+
+    def _target(self, instruction: Instruction) -> Any:
+        if instruction.graph:
+            return graphs.to_kernels(instruction.graph, "operator")
+        if instruction.function and not (address := self._engine.get_function_address(instruction.function)):
+            raise ImportError(f"its object code has no function {instruction.function}")
+        return address if instruction.function else None
+
+    def _natively(self) -> Kernels:
+        schedule = self._schedule
+        numbers = {text: index for index, text in enumerate(schedule.numbers)}
+
+        def number(size: Size) -> int:
+            """A constant as it is, and anything else as its inverted place among the numbers."""
+            return size if isinstance(size, int) and size >= 0 else ~numbers.setdefault(str(size), len(numbers))
+
+        def layouts(items: Iterable[Layout | None]) -> list[Any]:
+            return [
+                each
+                and (each.slot, graphs.dtype_of(each), list(map(number, each.size)), list(map(number, each.stride)))
+                + (number(each.offset), _FORMS.index(each.form))
+                for each in items
+            ]
+
+        instructions = [
+            (_KINDS.index(each.kind), layouts(each.operands), layouts(each.results), self._target(each))
+            for each in schedule.instructions
+        ]
+        parts = (
+            layouts(schedule.inputs),
+            self._constants,
+            instructions,
+            layouts(schedule.outputs),
+            number(schedule.work),
+        )
+        text = function_source(f"numbers({', '.join(self._symbols)})", [f"return {as_tuple(numbers)}"])
+        compute = run_source(text, self._title, dict(SIZE_NAMES))["numbers"] if numbers else None
+        sizes = len(self._symbols), schedule.slots, schedule.frame
+        return loader.support.bind(*parts, compute, *sizes, as_promised, self)
+
+
+def source(schedule: Schedule, symbol_count: int) -> str:
+    """``t0`` is the tensor in the first slot, ``m0`` keeps its memory alive, and ``p0`` is its address."""
+    symbols = [f"s{index}" for index in range(symbol_count)]
+    tensors = [f"t{layout.slot}" for layout in schedule.inputs]
+    lines = [f"{as_tuple([*symbols, *tensors])} = {'inputs + constants' if schedule.constants else 'inputs'}"]
+    lines += ["inputs.clear()", *_taking(schedule.inputs)]
+    live = {layout.slot for layout in schedule.inputs if layout.form != "opaque"}
+    if any(instruction.kind == "run" for instruction in schedule.instructions):
+        lines.append(
+            f"table, frame, _ = memory = spare.pop() if spare else new_table({SLOTS + schedule.slots + len(schedule.numbers)}, {schedule.frame})"
+        )
+        lines += (
+            [f"set_numbers(table, {SLOTS + schedule.slots}, {as_tuple(schedule.numbers)})"] if schedule.numbers else []
+        )
+        lines.append(f"is_long = {schedule.work} > {LONG}")
+        ending = ["spare.append(memory)"]
+    else:
+        ending = []
+    for index, (kind, operands, results, *_) in enumerate(schedule.instructions):
+        if kind == "allocate":
+            for layout in results:
+                lines.append(
+                    f"t{layout.slot} = empty({as_tuple(layout.size)}, {as_tuple(layout.stride)}, {graphs.dtype_of(layout)})"
+                )
+                lines.append(f"p{layout.slot} = t{layout.slot}.data_ptr()")
+        elif kind == "run":
+            pointers = [f"p{slot}" if slot in live else "0" for slot in range(max(live, default=0) + 1)]
+            lines.append(
+                f"pack('{SLOTS + len(pointers)}Q', table, 0, 0, thread.has_team, frame, {', '.join(pointers)})"
+            )
+            lines += [f"code{index}[is_long](table)", f"if table[{FAILED}] or table[{HAS_TEAM}]: after(table)"]
+        elif kind == "call":
+            given = ", ".join([*symbols, *map(_tensor, operands)])
+            lines.append(f"{as_tuple(f't{layout.slot}' for layout in results)} = call{index}([{given}])")
+            for layout in (layout for layout in results if layout.form != "opaque"):
+                lines.append(f"t{layout.slot} = as_promised(t{layout.slot}, {_described(layout)})")
+            lines += _taking(results)
+        else:
+            lines.append("".join(f"t{layout.slot} = m{layout.slot} = " for layout in operands) + "None")
+            live -= {layout.slot for layout in operands}
+        live |= {layout.slot for layout in results if layout.form != "opaque"}
+    outputs = as_tuple(layout and _tensor(layout) for layout in schedule.outputs)
+    return function_source("kernels(inputs)", [*lines, *ending, f"return {outputs}"])
+
+
+def _described(layout: Layout) -> str:
+    return f"{as_tuple(layout.size)}, {as_tuple(layout.stride)}, {graphs.dtype_of(layout)}"
+
+
+def _taking(layouts: Iterable[Layout]) -> Iterator[str]:
+    for layout in (layout for layout in layouts if layout.form != "opaque"):
+        terms = [f"({n} - 1) * ({step})" for n, step in zip(layout.size, layout.stride)]
+        yield f"m{layout.slot}, p{layout.slot} = take(t{layout.slot}, {_described(layout)}, {' + '.join(['1', *terms])})"
+
+
+def _tensor(layout: Layout) -> str:
+    if layout.form != "view":
+        return f"t{layout.slot}"
+    return f"view(t{layout.slot}, {as_tuple(layout.size)}, {as_tuple(layout.stride)}, {layout.offset})"
+
+
+def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, extent: int) -> tuple[Any, int]:
+    """Checks a tensor that kernels will read. Its storage is held, since another thread may give it new memory."""
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu or tensor.is_neg():
+        raise RuntimeError("an input is not a plain dense tensor on the CPU")
+    if tensor.dtype is not dtype or tensor.shape != size:
+        raise RuntimeError("an input has an unexpected dtype or sizes")
+    if (
+        tensor.stride() != stride
+        and 0 not in size
+        and any(n != 1 and a != b for n, a, b in zip(size, stride, tensor.stride()))
+    ):
+        raise RuntimeError("an input has unexpected strides")
+    storage, start = tensor.untyped_storage(), tensor.storage_offset()
+    address = storage.data_ptr()
+    if (not address or (start + extent) * dtype.itemsize > storage.nbytes()) and 0 not in size:
+        raise RuntimeError("an input's storage is too small for it")
+    return storage, address + start * dtype.itemsize
+
+
+def _new_table(words: int, frame_bytes: int) -> tuple[Any, int, Any]:
+    frame = ctypes.create_string_buffer(frame_bytes + 64)
+    return (ctypes.c_int64 * words)(), (ctypes.addressof(frame) + 63) // 64 * 64, frame
+
+
+def _set_numbers(table: Any, first: int, numbers: Sequence[int | float]) -> None:
+    try:
+        struct.pack_into("".join(["d" if type(n) is float else "q" for n in numbers]), table, 8 * first, *numbers)
+    except struct.error:
+        raise RuntimeError("a number does not fit in 64 bits") from None
+
+
+class _Thread(threading.local):
+    has_team = 0
+
+
+_thread = _Thread()
+
+
+def _after(table: Any) -> None:
+    _thread.has_team = table[HAS_TEAM]
+    if table[FAILED]:
+        raise RuntimeError("a kernel met a value that ATen refuses, or found no memory")
+
+
+_HELPERS = {
+    **{"take": _take, "new_table": _new_table, "set_numbers": _set_numbers, "after": _after, "thread": _thread},
+    **{"pack": struct.pack_into, "as_promised": as_promised},
+    **{"empty": torch_api.empty_on_cpu, "view": torch_api.reinterpret},
+}
