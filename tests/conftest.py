@@ -2,15 +2,37 @@ import gc
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import aotmod
+from aotmod.dispatch import extensions
+from aotmod.runtime.native import loader
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 gc.set_threshold(50_000)  # tracing makes many objects, and each full collection walks torch and transformers
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_extensions(tmp_path_factory):
+    """Every test starts with the C++ extensions loaded, so none depends on when they arrive. Workers share them."""
+    folder = tmp_path_factory.getbasetemp().parent / "aotmod-extensions"
+    with pytest.MonkeyPatch.context() as patch, FileLock(f"{folder}.lock"):
+        patch.setenv("AOTMOD_CACHE_DIR", str(folder))
+        patch.delenv("AOTMOD_NO_CACHE", raising=False)
+        extensions.request()
+        aotmod.wait()
+
+
+@pytest.fixture(params=["native", "python"])
+def hit_path(request, monkeypatch):
+    """Runs a test with the C++ extensions, and as it is before they arrive."""
+    for name in ("support", "node") if request.param == "python" else ():
+        monkeypatch.setattr(loader, name, None)
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +52,6 @@ def cache(monkeypatch, tmp_path):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=["aten", "inductor"])
+@pytest.fixture(params=["aten", "auto"])
 def backend(request):
     return request.param

@@ -15,8 +15,7 @@ TESTS = Path(__file__).parent
 
 
 def compile(target, **options):
-    """Strict, on the backend that builds fastest."""
-    return aotmod.compile(target, **{"backend": "aten", "strict": True, **options})
+    return aotmod.compile(target, **{"strict": True, **options})
 
 
 def lenient(target, **options):
@@ -40,8 +39,14 @@ def checks(compiled):
 
 
 def is_fused(compiled):
-    """Whether every variant runs Inductor's kernels as they first came."""
+    """Whether every variant runs its backend's kernels as they first came."""
     return set(checks(compiled)) == {"checked: agrees with ATen"}
+
+
+def aten_calls(compiled):
+    """The operators that have no kernels of ours, after checking that the rest do."""
+    assert is_fused(compiled)
+    return {name for variant in aotmod.explain(compiled).variants for name in variant.aten_calls}
 
 
 def gradients(output, *sources):

@@ -94,7 +94,7 @@ def test_compile_layers_picks_the_outermost_layers(select):
 @pytest.mark.parametrize(
     "call, error, words",
     [
-        (lambda: aotmod.compile(Scale(), backend="tvm"), ValueError, 'backend.*"inductor", "aten".*tvm'),
+        (lambda: aotmod.compile(Scale(), backend="tvm"), ValueError, 'backend.*"auto", "inductor", "aten".*tvm'),
         (lambda: aotmod.compile(Scale(), dynamic=1), ValueError, "dynamic must be None, True or False"),
         (lambda: aotmod.compile(Scale(), strict="yes"), ValueError, "strict must be True or False"),
         (lambda: aotmod.compile(3), TypeError, "target must be an nn.Module or a function"),
@@ -188,7 +188,7 @@ def test_dropout_draws_eagers_numbers(backend):
 
 
 def test_a_pickle_keeps_the_options():
-    restored = pickle.loads(pickle.dumps(compile(Scale(), dynamic=True)))
+    restored = pickle.loads(pickle.dumps(compile(Scale(), dynamic=True, backend="aten")))
     restored(torch.randn(2, 8)), restored(torch.randn(3, 8))
     assert counts() == (1, 1) and aotmod.explain(restored).variants[0].backend == "aten"
 
@@ -227,13 +227,14 @@ def test_disable_runs_everything_eagerly(monkeypatch):
     assert aotmod.stats().builds == aotmod.stats().traces == 0
 
 
-def test_without_a_cpp_compiler_it_warns_once_and_uses_aten(tmp_path):
+def test_without_a_cpp_compiler_inductor_warns_once_and_uses_aten(tmp_path):
     code = """
         import json, warnings, torch, aotmod
         layer, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+        compiled = aotmod.compile(layer, backend="inductor")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            right = [torch.allclose(aotmod.compile(layer)(x[:n]), layer(x[:n]), atol=1e-6) for n in (3, 1)]
+            right = [torch.allclose(compiled(x[:n]), layer(x[:n]), atol=1e-6) for n in (3, 1)]
         warned = [str(w.message) for w in caught if "compiler" in str(w.message)]
         print(json.dumps([right, warned, vars(aotmod.stats())]))
     """
@@ -257,7 +258,8 @@ def test_on_a_torch_that_does_not_fit_it_warns_once_and_runs_eagerly(tmp_path):
 
 
 def test_importing_is_light():
-    code = "import sys, aotmod; sys.exit(any(m in sys.modules for m in ('torch._dynamo', 'torch._inductor', 'sympy')))"
+    heavy = "torch._dynamo", "torch._inductor", "sympy", "llvmlite"
+    code = f"import sys, aotmod; sys.exit(any(m in sys.modules for m in {heavy}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -83,7 +83,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name, backend", [*((name, "aten") for name in LAYERS), ("dropout", "inductor")])
+@pytest.mark.parametrize("name, backend", [*((name, "aten") for name in LAYERS), ("dropout", "auto")])
 def test_double_backward_is_exact(name, backend):
     results, x = [], torch.randn(5, 4, requires_grad=True)
     for layer in pair(LAYERS[name](), backend=backend):
@@ -256,7 +256,7 @@ def test_a_double_backward_and_one_with_an_unused_output_get_kernels(monkeypatch
         (slope,) = torch.autograd.grad(module(x)[0].square().sum(), x, create_graph=True)
         return gradients(slope, module, x), gradients(module(x)[0], module, x)
 
-    compiled, eager = pair(Heads(), backend="inductor", dynamic=True)
+    compiled, eager = pair(Heads(), dynamic=True)
     for rows in (5, 9):
         x = torch.randn(rows, 3, requires_grad=True)
         close(derivatives(compiled, x), derivatives(eager, x))

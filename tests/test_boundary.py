@@ -18,13 +18,9 @@ from helpers import close, compile, counts, gradients, is_fused, run_python, sam
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def native(target, **options):
-    return compile(target, backend="inductor", **options)
-
-
-def test_kernels_refuse_every_tensor_that_they_cannot_read():
+def test_kernels_refuse_every_tensor_that_they_cannot_read(hit_path):
     x = torch.randn(4, 6)
-    native(lambda x: x * 2)(x)
+    compile(lambda x: x * 2)(x)
     (executable,) = catalog._executables.values()
     short = x.clone()
     short.untyped_storage().resize_(8)
@@ -35,9 +31,9 @@ def test_kernels_refuse_every_tensor_that_they_cannot_read():
     close(executable.run([x])[0], x * 2)
 
 
-def test_odd_gradients_saved_tensors_and_freed_weights():
+def test_odd_gradients_saved_tensors_and_freed_weights(hit_path):
     layer = nn.Sequential(nn.Linear(32, 48), nn.Tanh())
-    compiled, x = native(layer), torch.randn(5, 32, requires_grad=True)
+    compiled, x = compile(layer), torch.randn(5, 32, requires_grad=True)
     close(*(torch.autograd.grad(m(x).sgn().sum(), x) for m in (compiled, layer)))  # a gradient with no memory
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().t().contiguous().t(), lambda t: t):
         outputs = compiled(x), layer(x)
@@ -50,16 +46,16 @@ def test_odd_gradients_saved_tensors_and_freed_weights():
     assert counts() == (1, 1)
 
 
-def test_empty_tensors():
+def test_empty_tensors(hit_path):
     def run(x, prefix):
         return torch.cat([prefix, x], 1).sin(), prefix.transpose(1, 2) @ prefix, prefix @ x[0].t()
 
-    compiled = native(run)
+    compiled = compile(run)
     same_training(compiled, run, torch.randn(2, 5, 8, requires_grad=True), torch.randn(2, 0, 8, requires_grad=True))
     assert is_fused(compiled)
 
 
-def test_a_fake_kernel_may_be_wrong_about_strides_but_not_about_dtypes():
+def test_a_fake_kernel_may_be_wrong_about_strides_but_not_about_dtypes(hit_path):
     dtypes = [torch.float32]
 
     @torch.library.custom_op("boundary::turned", mutates_args=())
@@ -67,7 +63,7 @@ def test_a_fake_kernel_may_be_wrong_about_strides_but_not_about_dtypes():
         return (x.t() * 2).contiguous().t().to(dtypes[0])
 
     turned.register_fake(lambda x: torch.empty_like(x))
-    compiled, x = native(lambda x: turned(x) + x), torch.randn(3, 5)
+    compiled, x = compile(lambda x: turned(x) + x), torch.randn(3, 5)
     close(compiled(x), 3 * x)
     dtypes[0] = torch.float16
     with pytest.raises(aotmod.CompileError, match="gave torch.float16"):
@@ -79,7 +75,7 @@ def test_the_thread_count_changes_between_forward_and_backward():
         return (x * w).sin().sum() + (x * w).var()
 
     x, w = torch.rand(400_000), torch.tensor(0.5, requires_grad=True)
-    compiled, wanted = native(run), torch.autograd.grad(run(x, w), w)
+    compiled, wanted = compile(run), torch.autograd.grad(run(x, w), w)
     for later in (1, 16):
         torch.set_num_threads(2)
         output = compiled(x, w)
@@ -88,12 +84,12 @@ def test_the_thread_count_changes_between_forward_and_backward():
     assert is_fused(compiled) and counts() == (1, 1)
 
 
-def test_other_threads_run_during_a_long_kernel_and_may_replace_its_weights():
+def test_other_threads_run_during_a_long_kernel_and_may_replace_its_weights(hit_path):
     def run(x, weight):
-        return torch.erfinv(torch.lgamma(x + 2).sin() * 0.5) * weight
+        return (x + 2).log().sin().mul(0.5).asin() * weight
 
     x, weight = torch.rand(2_000_000), torch.ones(2_000_000)
-    compiled, wanted, swaps, started = native(run), run(x, weight), [], threading.Event()
+    compiled, wanted, swaps, started = compile(run), run(x, weight), [], threading.Event()
     compiled(x, weight)
 
     def swap():
@@ -122,7 +118,7 @@ def test_attention_over_several_blocks_of_keys(causal):
     q, k, v = (torch.randn(1, 2, length, 8, requires_grad=True) for length in (1100 if causal else 70, 2100, 2100))
     mask = torch.rand(q.shape[2], 2100) > 0.5
     mask[0], mask[1, :1500], mask[2, 1000:] = False, False, False
-    same_training(compiled := native(attend), attend, q, k, v, mask)
+    same_training(compiled := compile(attend), attend, q, k, v, mask)
     assert is_fused(compiled)
 
 
@@ -180,7 +176,7 @@ def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
 def test_libraries_keep_no_descriptor_open_and_are_never_mistaken_for_each_other():
     x, open_files = torch.arange(8.0), []
     for function in (lambda x: x + 101, lambda x: x * 102, lambda x: x - 103):
-        close((compiled := native(function))(x), function(x))
+        close((compiled := compile(function))(x), function(x))
         open_files.append(len(os.listdir("/proc/self/fd")))
         assert is_fused(compiled)
     assert len(set(open_files)) == 1
@@ -188,7 +184,6 @@ def test_libraries_keep_no_descriptor_open_and_are_never_mistaken_for_each_other
 
 def test_a_layer_whose_class_refers_to_it_is_freed():
     x = torch.randn(5, 8)
-    native(torch.sin)(x)  # loads the extension that holds references
 
     def make():
         layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))

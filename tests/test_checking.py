@@ -1,4 +1,4 @@
-"""Each build is checked against ATen. Here Inductor is made to go wrong, by passes that spoil its graphs."""
+"""Each build is checked against ATen. Here passes spoil Inductor's graphs, and patches our own table."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 
 import aotmod
+from aotmod.compiler.cpu.operators.translator import RULES
 from aotmod.compiler.lower import agreement, checking
 from helpers import checks, close, compile, counts, is_fused, same_training
 
@@ -39,7 +40,7 @@ def test_a_wrong_forward_is_repaired_and_the_verdict_is_stored(cache, monkeypatc
         monkeypatch.setattr(checking, "check", None)
         report = aotmod.explain(compiled, code=True)
         assert "repaired" in str(report) and report.variants[0].check.endswith("so aten.sin.default run as ATen calls")
-        assert report.variants[0].backend == "inductor" and "run0(" in report.variants[0].code
+        assert report.variants[0].backend == "inductor" and "cpp_fused" in report.variants[0].code
 
 
 def test_a_wrong_backward_is_repaired_although_the_first_inputs_hide_it():
@@ -93,6 +94,23 @@ def test_a_wrong_scan_step_is_found():
     assert "aten.sin.default" in checks(compiled)[0] and counts() == (1, 1)
 
 
+def test_a_wrong_primitive_becomes_an_aten_call(monkeypatch):
+    def run(x):
+        return x.cos(), x.exp() + 1
+
+    monkeypatch.setitem(RULES, "aten.sin.default", RULES["aten.tan.default"])
+    same_training(compiled := compile(run), run, torch.randn(8, requires_grad=True))
+    (variant,) = aotmod.explain(compiled).variants
+    assert "repaired" in variant.check and "aten.sin.default" in variant.aten_calls and counts() == (1, 1)
+    assert "aten.exp.default" not in variant.aten_calls
+
+
+def test_a_primitive_that_takes_what_aten_refuses_becomes_an_aten_call(monkeypatch):
+    monkeypatch.setattr("aotmod.compiler.cpu.operators.translator.Translator.check", lambda *_: None)
+    with pytest.raises(IndexError):
+        compile(lambda x, i: x[i] * 2)(torch.ones(3), torch.tensor([3]))
+
+
 CALLS = []
 
 
@@ -122,14 +140,15 @@ def test_the_check_runs_no_operator_of_the_users_and_draws_no_number(wrong):
     assert ("operand of checking.noisy" in checks(compiled)[0]) if wrong else is_fused(compiled)
 
 
-def test_rounding_raises_no_alarm():
+@pytest.mark.parametrize("backend", ["auto", "inductor"])
+def test_rounding_raises_no_alarm(backend):
     def run(half, x):
         partly_written = torch.empty(2, *x.shape)
         partly_written[0] = x
         scores = (half * 3.1 + 0.2).tanh()
         return (half + 256) - 256, scores.argmax(-1), (scores * 20).floor(), x.softmax(-1).sum(-1) - 1, partly_written
 
-    compiled = checked(run)
+    compiled = compile(run, backend=backend)
     compiled(torch.randn(300, 70).bfloat16(), torch.randn(40, 50))
     assert is_fused(compiled)
 

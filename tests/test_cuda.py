@@ -10,14 +10,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 def test_a_block_trains_on_triton_kernels():
-    compiled, eager = pair(Block().cuda(), backend="inductor")
+    compiled, eager = pair(Block().cuda())
     for length in (4, 6, 9):
         same_training(compiled, eager, torch.randn(2, length, 64, device="cuda"), tolerance=1e-3)
     assert "triton" in aotmod.explain(compiled, code=True).variants[0].code and counts() == (2, 2)
 
 
 def test_inputs_at_any_offset():
-    compiled, whole = compile(lambda x: x.add_(1) * 2, backend="inductor"), torch.zeros(80, device="cuda")
+    compiled, whole = compile(lambda x: x.add_(1) * 2), torch.zeros(80, device="cuda")
     for start in (0, 1, 3):
         wanted = (whole[start : start + 64] + 1) * 2
         close(compiled(whole[start : start + 64]), wanted)

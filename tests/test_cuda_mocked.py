@@ -7,8 +7,8 @@ import torch._inductor.config
 from aotmod.compiler.graph.portable import Retraced
 from aotmod.compiler.lower import decompositions
 from aotmod.compiler.torch_api import codegen
-from aotmod.plan.model import Computation, Graph, TensorSpec
-from aotmod.runtime.run import gpu
+from aotmod.plan.model import Computation, Graph, Node, TensorSpec
+from aotmod.runtime.run import wrappers
 from helpers import compile, counts, run_python
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py has the real thing")
@@ -35,7 +35,7 @@ def test_a_cpu_build_never_starts_cuda_and_moves_to_a_host_without_one(tmp_path)
         model(torch.ones(2, 4))
         print(json.dumps([started, aotmod.stats().builds, aotmod.explain(model).variants[0].backend]))
     """
-    assert run_python(code, tmp_path) == [[], 0, "inductor"]
+    assert run_python(code, tmp_path) == [[], 0, "auto"]
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
@@ -55,7 +55,7 @@ def test_a_trace_starts_no_device_thread_that_would_stop_training_in_the_worker(
 
 def test_a_misaligned_input_is_copied_but_saved_as_itself_and_updated(monkeypatch):
     spec = TensorSpec("torch.float32", "cuda:0", [4], [1])
-    graph = Graph([], [spec, spec], [["aten.copy_.default", [["ref", 1], ["ref", 0]], {}, []]], [["ref", 0]])
+    graph = Graph([], [spec, spec], [Node("aten.copy_.default", [["ref", 1], ["ref", 0]], {}, [])], [["ref", 0]])
 
     def kernels(inputs):
         assert all(tensor.data_ptr() % 16 == 0 for tensor in inputs)
@@ -65,10 +65,10 @@ def test_a_misaligned_input_is_copied_but_saved_as_itself_and_updated(monkeypatc
     for name in ("item", "__bool__", "equal"):  # each would wait for the GPU
         monkeypatch.setattr(torch if name == "equal" else torch.Tensor, name, None)
     source, target = torch.arange(5.0)[1:], torch.zeros(5)[1:]
-    assert gpu.checked(kernels, graph)([source, target])[0] is source and target.tolist() == [1, 2, 3, 4]
+    assert wrappers.checked(kernels, graph)([source, target])[0] is source and target.tolist() == [1, 2, 3, 4]
     source.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage is too small"):
-        gpu.checked(kernels, graph)([source, target])
+        wrappers.checked(kernels, graph)([source, target])
 
 
 def test_the_current_device_is_guarded(monkeypatch):
@@ -85,9 +85,7 @@ def test_the_current_device_is_guarded(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 def test_divisors_are_checked_on_the_cpu_and_alignment_on_the_gpu(device):
     spec = TensorSpec("torch.int64", device, [4], [1])
-    graph = Graph([], [spec, spec], [["aten.remainder.Tensor", [["ref", 0], ["ref", 1]], {}, []]], [["ref", 2]])
-    with codegen.inductor_settings(on_gpu=bool(graph.accelerators()), symbolic=False, keeps_layouts=False):
+    graph = Graph([], [spec, spec], [Node("aten.remainder.Tensor", [["ref", 0], ["ref", 1]], {}, [])], [["ref", 2]])
+    with codegen.inductor_settings(on_gpu=bool(graph.accelerators())):
         assert torch._inductor.config.alignment_asserts == (device != "cpu")
-        assert ("ZeroDivisionError" in Retraced(graph, decompositions.table((), seal=True)).module.code) == (
-            device == "cpu"
-        )
+        assert ("ZeroDivisionError" in Retraced(graph, decompositions.table(())).module.code) == (device == "cpu")

@@ -3,10 +3,12 @@
 import builtins
 import cProfile
 import io
+import os
 import pdb
 import signal
 import sys
 import threading
+import time
 import types
 
 import pytest
@@ -204,3 +206,25 @@ def test_a_plan_that_depends_on_an_address_is_not_saved(tmp_path):
     assert list(compiled(X, key)) == [id(key)]
     with pytest.raises(aotmod.ArtifactError, match=r"id of args\[1\]"):
         aotmod.save(compiled, tmp_path / "id.aotmod")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_during_another_threads_build_leaves_the_child_able_to_build():
+    inside = threading.Event()
+
+    def slow(graph, inputs):
+        inside.set()
+        time.sleep(0.5)
+        return graph
+
+    thread = threading.Thread(target=lambda: compile(torch.cos, backend=slow)(torch.ones(2)))
+    thread.start()
+    inside.wait()
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            os._exit(int(compile(lambda x: x + 1)(torch.ones(())) != 2 or counts() != (2, 2)))
+        finally:
+            os._exit(2)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

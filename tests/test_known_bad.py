@@ -1,4 +1,4 @@
-"""The families of operators that Inductor gets wrong are right at once, with no repair, and at every size."""
+"""The families of operators that compilers get wrong are right at once, with no repair, and at every size."""
 
 import math
 
@@ -6,46 +6,50 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import aotmod
-from helpers import close, compile, counts, is_fused, same_training
+from helpers import aten_calls, close, compile, counts, is_fused, same_training
 
 
-def test_attention_written_by_hand():
+@pytest.fixture(params=["auto", "inductor"])
+def fusing(request):
+    return request.param
+
+
+def test_attention_written_by_hand(fusing):
     def attend(q, k, v, mask):
         scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / math.sqrt(8)
         v = v.transpose(1, 2)
         return (scores * 0.5).softmax(-1) @ v, scores.softmax(-2) @ v, (scores + mask).softmax(-1) @ v
 
-    compiled = compile(attend, backend="inductor")
+    compiled = compile(attend, backend=fusing)
     mask = torch.zeros(4, 4).index_fill(0, torch.tensor(0), -math.inf)
     close(compiled(*(inputs := [*torch.randn(3, 2, 4, 4, 8), mask])), attend(*inputs))
     assert is_fused(compiled)
 
 
-def test_pooling_folding_and_flat_indices():
+def test_pooling_folding_and_flat_indices(fusing):
     def run(x):
         indices = F.adaptive_max_pool2d(x.transpose(2, 3), 2, return_indices=True)[1]
         windows = x.permute(0, 3, 2, 1).reshape(1, 4 * 16, -1)
         pooled = F.avg_pool2d(x, 3, 2, ceil_mode=True), F.avg_pool1d(x[0, :, 1:], 3, ceil_mode=True)
         return *pooled, indices, F.fold(windows, (4, 6), 2, stride=2), x[0, 0].t().sigmoid().argmax()
 
-    compiled = compile(run, backend="inductor")
+    compiled = compile(run, backend=fusing)
     same_training(compiled, run, torch.randn(2, 3, 8, 8, requires_grad=True))
     assert is_fused(compiled)
 
 
-def test_resizing_at_changing_sizes(backend):
+def test_resizing_at_changing_sizes(fusing):
     def resize(x):
         planes = [F.interpolate(x, scale_factor=1.2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
         return *planes, F.interpolate(x[0], scale_factor=1 / 3, mode="linear")
 
-    compiled = compile(resize, backend=backend, dynamic=True)
+    compiled = compile(resize, backend=fusing, dynamic=True)
     for size in [(4, 10), (11, 39), (12, 396)]:
         same_training(compiled, resize, torch.randn(2, 3, *size, requires_grad=True))
-    assert counts()[1] <= 2 and (backend == "aten" or is_fused(compiled))
+    assert counts()[1] <= 2 and is_fused(compiled)
 
 
-def test_writes_that_read_their_own_memory():
+def test_writes_that_read_their_own_memory(fusing):
     def run(past, memory, table, before, now, rows, values):
         past[1:] = past[:-1].clone()
         memory[rows] = values
@@ -58,27 +62,27 @@ def test_writes_that_read_their_own_memory():
         local[:, 1:] = local[:, :-1].clone()
         return memory.sum(1), local @ local.t()
 
-    compiled, rows, values = compile(run, backend="inductor"), torch.tensor([1, 4, 7]), torch.randn(3, 24)
+    compiled, rows, values = compile(run, backend=fusing), torch.tensor([1, 4, 7]), torch.randn(3, 24)
     ours = [torch.randn(24, 24) for _ in range(5)]
     eagers = [tensor.clone() for tensor in ours]
     close([compiled(*ours, rows, values), ours], [run(*eagers, rows, values), eagers], 1e-3)
     assert is_fused(compiled)
 
 
-def test_writes_to_a_cache_and_to_statistics_stay_in_one_native_call():
+def test_writes_to_a_cache_and_to_statistics_need_no_aten_call(fusing):
     def run(cache, mean, x, position):
         cache[:2, position : position + 3] = x
         cache[2:, :3] += x
         mean.mul_(0.9).add_(x.mean((0, 1)))
         return cache.sum(1)
 
-    compiled, x = compile(run, backend="inductor"), torch.randn(2, 3, 8)
+    compiled, x = compile(run, backend=fusing), torch.randn(2, 3, 8)
     ours, eagers = ([torch.ones(4, 16, 8), torch.ones(8)] for _ in range(2))
     close([compiled(*ours, x, 5), ours], [run(*eagers, x, 5), eagers])
-    assert is_fused(compiled) and "call = run0" in aotmod.explain(compiled, code=True).variants[0].code
+    assert not aten_calls(compiled)
 
 
-def test_scatters_and_products_with_special_values():
+def test_scatters_and_products_with_special_values(fusing):
     def run(x, slots, infinite):
         slots = slots[:, None].expand_as(x)
         least = torch.zeros_like(x).scatter_reduce(0, slots, x, "amin", include_self=False)
@@ -86,7 +90,7 @@ def test_scatters_and_products_with_special_values():
         ramp = torch.ones(3, 4, dtype=torch.bool).cumsum(1, dtype=torch.float32)
         return least, total, ramp, torch.addmm(ramp, infinite, infinite.t() @ infinite, alpha=0)
 
-    compiled = compile(run, backend="inductor")
+    compiled = compile(run, backend=fusing)
     same_training(compiled, run, torch.randn(9, 4, requires_grad=True), torch.arange(9) // 2, torch.ones(3, 4) / 0)
     assert is_fused(compiled)
 
@@ -111,11 +115,11 @@ def test_true_division_and_truncation_keep_a_size_symbolic():
     assert counts() == (1, 1)
 
 
-def test_ints_keep_pythons_arithmetic():
+def test_ints_keep_pythons_arithmetic(fusing):
     def run(x, n):
         return x * ((n * 6364136223846793005 + 1) % 1000), x * (100 // n), x * (1 / n), x * (12 % n), x + (n * 9 % 7)
 
-    compiled, x = compile(run, backend="inductor"), torch.ones(3)
+    compiled, x = compile(run, backend=fusing), torch.ones(3)
     for n in (2, 3, 4, -7, 2**61 + 1):
         close(compiled(x, n), run(x, n))
     assert is_fused(compiled) and counts()[0] == 2

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import signal
+import threading
 import warnings
 
 import pytest
@@ -185,15 +187,15 @@ def test_one_loop_serves_every_length(body):
 
 
 @pytest.mark.parametrize("body", [over_range, summing_in_place, with_dropout])
-def test_a_loop_on_inductor(body):
-    compiled, eager = pair(Looping(body), dynamic=True, backend="inductor")
+def test_a_loop(body):
+    compiled, eager = pair(Looping(body), dynamic=True)
     for length in (12, 9, 41):
         agree(compiled, eager, length)
     assert counts() == (1, 1) and is_fused(compiled) and steps_of(compiled)
 
 
 def test_no_python_runs_between_two_steps(monkeypatch):
-    compiled, eager = pair(Looping(over_range), backend="inductor")
+    compiled, eager = pair(Looping(over_range))
     agree(compiled, eager, 40)
     calls, run_loop = [], loader.support.run_loop
     monkeypatch.setattr(loader.support, "run_loop", lambda *args: calls.append(1) or run_loop(*args))
@@ -403,8 +405,23 @@ def test_a_recurrent_layer_takes_any_length_with_one_build(name):
     assert counts() == (1, 1) and steps_of(compiled)
 
 
-def test_a_gru_on_inductor_needs_no_build_for_a_long_sequence():
-    compiled, eager = pair(Flat(nn.GRU(4, 16)), backend="inductor")
+def test_a_gru_needs_no_build_for_a_long_sequence():
+    compiled, eager = pair(Flat(nn.GRU(4, 16)))
     for length in (5, 2000):
         same_training(compiled, eager, torch.randn(length, 3, 4), tolerance=1e-3)
     assert counts() == (1, 1) and is_fused(compiled)
+
+
+def test_ctrl_c_ends_a_long_loop(hit_path):
+    def solve(x, steps):
+        for _ in range(steps):
+            x = (x @ weight).tanh()
+        return x
+
+    weight, compiled, x = torch.randn(256, 256) / 16, compile(solve, dynamic=True), torch.randn(256, 256)
+    close(compiled(x, 40), solve(x, 40), 1e-2)
+    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        compiled(x, 3_000_000)  # which would take many minutes
+    assert counts() == (1, 1)

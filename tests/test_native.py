@@ -1,4 +1,4 @@
-"""The driver's own matrix products and attention, and the references that instances hold natively."""
+"""The default backend's kernels and ATen calls, and the references that instances hold natively."""
 
 import gc
 import weakref
@@ -9,15 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, is_fused, pair, same_training
+from helpers import aten_calls, close, compile, counts, is_fused, pair, same_training
 from layers import Block, Scale
-
-
-def is_one_native_call(compiled):
-    return all(
-        "call = run0" in variant.code and "def call(args)" not in variant.code
-        for variant in aotmod.explain(compiled, code=True).variants
-    )
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -32,22 +25,22 @@ def test_products_of_every_size_and_layout(threads):
         )
 
     torch.set_num_threads(threads)
-    compiled = compile(products, backend="inductor", dynamic=True)
+    compiled = compile(products, dynamic=True)
     for m, k, n in [(3, 6, 7), (2, 16, 16), (4, 64, 64), (5, 34, 131), (8, 300, 400), (9, 70, 18), (100, 90, 80)]:
         inputs = torch.randn(m, k), torch.randn(n, k), torch.randn(k, n), torch.randn(n)
         close(compiled(*inputs), products(*inputs), 1e-3)
-    assert is_one_native_call(compiled) and counts()[0] == 1
+    assert not aten_calls(compiled) and counts()[0] == 1
 
 
 def test_batched_products_train():
     def scores(q, k, bias):
         return torch.baddbmm(bias, q, k.transpose(1, 2), alpha=0.5)
 
-    compiled = compile(scores, backend="inductor", dynamic=True)
+    compiled = compile(scores, dynamic=True)
     for batch, length, width in [(3, 4, 5), (2, 70, 48)]:
         inputs = torch.randn(batch, length, width), torch.randn(batch, length, width), torch.randn(batch, 1, length)
         same_training(compiled, scores, *(t.requires_grad_() for t in inputs), tolerance=1e-3)
-    assert is_one_native_call(compiled) and counts() == (1, 1)
+    assert not aten_calls(compiled) and counts() == (1, 1)
 
 
 @pytest.mark.parametrize("kind, threads", [("causal", 1), ("masked", 2), ("grouped", 2)])
@@ -61,7 +54,7 @@ def test_attention_of_every_length(kind, threads):
         return F.scaled_dot_product_attention(q, k, v, **options[kind])
 
     torch.set_num_threads(threads)
-    compiled = compile(attend, backend="inductor", dynamic=True)
+    compiled = compile(attend, dynamic=True)
     for queries, keys, width in [(3, 5, 8), (17, 4, 16), (150, 131, 20)]:
         q = torch.randn(2, 4, queries, width, requires_grad=True)
         k, v = (torch.randn(2, 2 if kind == "grouped" else 4, keys, width, requires_grad=True) for _ in range(2))
@@ -71,22 +64,22 @@ def test_attention_of_every_length(kind, threads):
     with torch.no_grad():
         q[0, 0, 0, 0] = torch.nan
     close(compiled(q, k, v, mask), attend(q, k, v, mask))
-    assert is_one_native_call(compiled) and counts()[1] == 1
+    assert not aten_calls(compiled) and counts()[1] == 1
 
 
-def test_other_operators_sit_between_native_runs():
+def test_explain_names_the_operators_that_are_aten_calls(hit_path):
     layer = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Conv1d(2, 3, 3), nn.GELU(), nn.Linear(4, 4))
-    compiled = compile(layer, backend="inductor", dynamic=True)
+    compiled = compile(layer, dynamic=True)
     for batch in (2, 5):
         same_training(compiled, layer, torch.randn(batch, 2, 6))
-    code = aotmod.explain(compiled, code=True).variants[0].code
-    assert "run1(args)" in code and "convolution" in code and counts() == (1, 1)
+    assert aten_calls(compiled) == {"aten.convolution_backward.default"} and counts() == (1, 1)
+    assert "ATen calls: aten.convolution_backward.default" in str(aotmod.explain(compiled))
 
 
-def test_a_bad_index_raises_eagers_error_from_parallel_kernels():
+def test_a_bad_index_raises_eagers_error_from_parallel_kernels(hit_path):
     torch.set_num_threads(2)
     table = nn.Embedding(100, 256)
-    compiled, ids = compile(lambda ids: table(ids).softmax(-1), backend="inductor"), torch.randint(100, (64, 64))
+    compiled, ids = compile(lambda ids: table(ids).softmax(-1)), torch.randint(100, (64, 64))
     with torch.no_grad():
         with pytest.raises(IndexError):
             compiled(ids + 50)
@@ -97,7 +90,7 @@ def test_a_bad_index_raises_eagers_error_from_parallel_kernels():
 @torch.no_grad()
 def test_held_references_see_every_change_and_keep_nothing_alive():
     block, x = Block(16, 2), torch.randn(1, 3, 16)
-    compiled = compile(block, backend="inductor")
+    compiled = compile(block)
     first = compiled(x)
     old = weakref.ref(block.q.weight), weakref.ref(block.up)
     block.q.weight, block.up = nn.Parameter(torch.randn(16, 16)), nn.Linear(16, 32, bias=False)
@@ -122,7 +115,7 @@ def test_held_references_see_a_change_to_a_slot():
         return x * settings.weight + getattr(settings, "shift", x)
 
     settings, x = Settings(), torch.randn(8)
-    settings.weight, compiled = torch.randn(8), compile(run, backend="inductor")
+    settings.weight, compiled = torch.randn(8), compile(run)
     for name, value in (("weight", torch.randn(8)), ("shift", torch.randn(8)), ("shift", None)):
         for _ in range(3):
             close(compiled(x), run(x))
@@ -134,7 +127,7 @@ def test_held_references_see_a_change_to_a_slot():
 
 
 def test_hooks_and_an_instance_forward_divert_the_direct_call():
-    layer, x = compile(Scale(), backend="inductor"), torch.randn(8)
+    layer, x = compile(Scale()), torch.randn(8)
     wanted = layer(x)
     for register in (layer.register_forward_hook, nn.modules.module.register_module_forward_hook):
         with register(lambda module, args, out: out + 1):
@@ -147,7 +140,7 @@ def test_hooks_and_an_instance_forward_divert_the_direct_call():
 
 
 def test_calls_show_in_the_profiler_by_name():
-    compiled, x = compile(Scale(), backend="inductor"), torch.randn(8)
+    compiled, x = compile(Scale()), torch.randn(8)
     compiled(x)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(x)
@@ -158,7 +151,7 @@ def test_special_values_and_a_zero_divisor_behave_as_in_eager():
     def run(x, a, b):
         return x * 0, torch.div(a, b, rounding_mode="trunc"), a.fmod(b)
 
-    compiled, x = compile(run, backend="inductor"), torch.tensor([torch.nan, torch.inf, 1])
+    compiled, x = compile(run), torch.tensor([torch.nan, torch.inf, 1])
     a, b = torch.tensor([7, -7, 7, -7, -6]), torch.tensor([2, 2, -2, -2, 3])
     close(compiled(x, a, b), run(x, a, b))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
@@ -166,13 +159,13 @@ def test_special_values_and_a_zero_divisor_behave_as_in_eager():
     assert counts() == (1, 1)
 
 
-def test_outputs_have_eagers_strides_whatever_inductor_simplifies():
+def test_outputs_have_eagers_strides_whatever_is_simplified():
     def run(x):
         joined = torch.cat([torch.tensor([]), x.transpose(0, 1) * 2])
         return joined, joined[1], x.permute(2, 0, 1).sin()
 
     x = torch.randn(2, 3, 4)
-    got, wanted = compile(run, backend="inductor")(x), run(x)
+    got, wanted = compile(run)(x), run(x)
     close(got, wanted)
     assert [t.stride() for t in got] == [t.stride() for t in wanted] and counts() == (1, 1)
 
@@ -180,23 +173,23 @@ def test_outputs_have_eagers_strides_whatever_inductor_simplifies():
 def test_tanh_is_accurate_over_its_whole_range():
     special = torch.tensor([0.0, -0.0, 1e-42, torch.inf, -torch.inf, torch.nan, 3e38, -9.5])
     x = torch.cat([special, torch.logspace(-30, 2, 50_000), torch.linspace(-10, 10, 200_001)])
-    compiled = compile(lambda x: x.tanh(), backend="inductor")
+    compiled = compile(lambda x: x.tanh())
     got, wanted = compiled(x), x.double().tanh()
     torch.testing.assert_close(got.double(), wanted, rtol=3e-7, atol=1e-44, equal_nan=True)
     assert got.nan_to_num().abs().max() == 1 and torch.equal(got[:5].signbit(), x[:5].signbit()) and is_fused(compiled)
 
 
-def test_erf_is_as_accurate_as_atens_over_its_whole_range():
+def test_erf_is_accurate_over_its_whole_range():
     special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 3e38, -9.5, 1e-42])
     x = torch.cat([special, torch.logspace(-30, 2, 50_000), torch.linspace(-6, 6, 200_001)])
-    compiled = compile(lambda x: x.erf(), backend="inductor")
+    compiled = compile(lambda x: x.erf())
     got = compiled(x)
-    torch.testing.assert_close(got.double(), x.double().erf(), rtol=0, atol=7e-7, equal_nan=True)
+    torch.testing.assert_close(got.double(), x.double().erf(), rtol=4e-7, atol=1e-44, equal_nan=True)
     assert got[:4].tolist() == [0, 0, 1, -1] and got[1].signbit() and is_fused(compiled)
 
 
 def gated_block():
-    compiled, eager = pair(Block(128), backend="inductor")
+    compiled, eager = pair(Block(128))
     x = torch.randn(8, 32, 128, requires_grad=True)
     return compiled, x, torch.autograd.grad(eager(x).sum(), x)
 
@@ -231,7 +224,7 @@ def test_a_query_of_nan_spoils_no_gradient_of_a_value_that_it_does_not_see():
     attend = lambda *given: F.scaled_dot_product_attention(*given, is_causal=True)
     query, key, value = torch.randn(3, 1, 1, 20, 16)
     query[0, 0, 2, 0] = torch.nan
-    compiled, value = compile(attend, backend="inductor"), value.clone().requires_grad_()
+    compiled, value = compile(attend), value.clone().requires_grad_()
     got, wanted = (torch.autograd.grad(run(query, key, value).sum(), value)[0] for run in (compiled, attend))
     close(got[..., 3:, :], wanted[..., 3:, :])
     assert got[..., 3:, :].isfinite().all() and is_fused(compiled)

@@ -38,7 +38,7 @@ class Gate(nn.Module):
 
 
 def warm(layer, *inputs):
-    compiled = compile(layer, backend="inductor")
+    compiled = compile(layer)
     for _ in range(4):
         compiled(*inputs)
     assert python_calls(compiled, *inputs) == [] and counts()[0] == 1
@@ -155,7 +155,7 @@ BACKWARDS = {
 def test_the_native_node_accumulates_only_the_gradients_that_nobody_watches(case):
     (left, prepare), layer, found = BACKWARDS[case], Gate(), []
     values = torch.randn(3, 4, 4)
-    for model in (lambda x, y: layer(x, y) + 1, compile(lambda x, y: layer(x, y) + 1, backend="inductor")):
+    for model in (lambda x, y: layer(x, y) + 1, compile(lambda x, y: layer(x, y) + 1)):
         x, y, layer.weight.grad, seen = *(value.clone().requires_grad_() for value in values[:2]), None, []
         out = model(x, y)
         options = prepare(out, x, seen)
@@ -207,7 +207,7 @@ def test_the_native_node_reads_a_saved_tensor_whose_data_was_replaced(trained):
 
 def test_a_long_chain_of_native_nodes_is_freed_without_recursion():
     layer, x = nn.Tanh(), torch.randn(2, requires_grad=True)
-    compiled, state = compile(layer, backend="inductor"), x
+    compiled, state = compile(layer), x
     for _ in range(100_000):
         state = compiled(state)
     assert state.grad_fn.name() == "CompiledBackward" and counts() == (1, 1)
@@ -218,7 +218,7 @@ def test_a_long_chain_of_native_nodes_is_freed_without_recursion():
 
 @torch.no_grad()
 def test_small_outputs_are_ordinary_tensors():
-    compiled = compile(lambda x: x + 1, backend="inductor", dynamic=True)
+    compiled = compile(lambda x: x + 1, dynamic=True)
     for size in (2, 16, 17, 256, 257):
         outputs = [compiled(torch.full((size,), float(i))) for i in range(20)]
         del outputs[::2]
@@ -227,4 +227,55 @@ def test_small_outputs_are_ordinary_tensors():
         assert {(out.data_ptr() % 64, out.untyped_storage().nbytes()) for out in outputs} == {(0, 4 * size)}
         grown, shared, lazy = outputs.pop().resize_(1000), outputs.pop().share_memory_(), outputs[-1]._lazy_clone()
         assert grown[:size].sum() == shared.sum() == lazy.add_(1).sum() / 2 == outputs[-1].sum() == size
+    assert counts() == (1, 1)
+
+
+def test_aten_calls_and_random_operators_keep_the_native_hit_and_node():
+    layer = nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Upsample(scale_factor=2), nn.Tanh())
+    compiled, x = compile(layer), torch.randn(2, 3, 6, requires_grad=True)
+    for _ in range(4):
+        compiled(x)
+    assert not [name for name in python_calls(compiled, x) if name.startswith("call_")]
+    assert type(compiled(x).grad_fn).__name__ == "CppFunction"
+
+    def twice(model):
+        torch.manual_seed(1)
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope, gradients(slope, layer), torch.rand(1)
+
+    close(twice(compiled), twice(layer))
+    assert counts()[0] == 1
+
+
+def test_an_error_after_a_draw_leaves_eagers_random_state_on_a_native_hit():
+    def run(x, index):
+        return torch.dropout(x, 0.5, True)[index]
+
+    x, good, states = torch.ones(4), torch.tensor([1]), []
+    for function in (compile(run), run):
+        for _ in range(4):
+            function(x, good)
+        torch.manual_seed(1)
+        with pytest.raises(IndexError):
+            function(x, good + 3)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states) and counts() == (1, 1)
+
+
+@torch.library.custom_op("native_calls::refuse", mutates_args=())
+def refuse(x: torch.Tensor) -> torch.Tensor:
+    raise KeyError("refused")
+
+
+refuse.register_fake(torch.empty_like)
+
+
+def test_an_error_of_an_aten_call_in_a_backward_keeps_its_class():
+    class Refusing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: refuse(gradient))
+
+    output = compile(lambda x: Refusing.apply(x).sin())(torch.ones(3, requires_grad=True))
+    with pytest.raises(KeyError, match="refused"):
+        output.sum().backward()
     assert counts() == (1, 1)

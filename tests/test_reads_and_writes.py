@@ -235,7 +235,7 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_change_to_the_process_is_seen(name, monkeypatch, request):
     function, change = SETTINGS[name]
-    compiled = compile(function)
+    compiled = compile(function, backend="aten")
     close(compiled(X), function(X))
     change(monkeypatch, request.addfinalizer)
     close(compiled(X), function(X))

@@ -40,11 +40,11 @@ def test_pickles_of_every_kind_run_from_artifacts_with_symbols_effects_scans_and
     model = pickle.loads((DATA / "models-v1.pickle").read_bytes())
     for name in ("models", "function"):
         aotmod.load(DATA / f"{name}-v1.aotmod")
-    gate = compile(stored_v1.gate, backend="inductor", dynamic=True)
+    gate = compile(stored_v1.gate, dynamic=True)
     close(stored_v1.job(model, gate), stored_v1.job(stored_v1.models(compiled=False), stored_v1.gate))
     report = aotmod.explain(model)
     backends = {layer.partition(".")[0]: variant.backend for variant in report.variants for layer in variant.layers}
-    assert backends == {name: "inductor" if name in ("in_place", "module_list", "twin") else "aten" for name in model}
+    assert backends == {name: "auto" if name in ("in_place", "module_list", "twin") else "aten" for name in model}
     assert counts()[0] == 0 or not made_with(DATA / "models-v1.aotmod", "python", "torch")
 
 

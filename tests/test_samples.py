@@ -1,12 +1,11 @@
-"""PyTorch's own samples of its modules, and of a spread of its operators, on Inductor against eager.
+"""PyTorch's own samples of its modules, and its operators, on the default backend against eager.
 
-A sample may run eagerly, or on ATen after its check, but it must not be wrong. AOTMOD_TEST_EVERY=1 takes all operators.
+A sample may run eagerly, but it must not be wrong, and its kernels must need no repair.
 """
 
 import copy
 import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ import aotmod
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
 
-SHARDS, EVERY = 24, int(os.environ.get("AOTMOD_TEST_EVERY", 5))
+SHARDS = 24
 # Their results are uninitialised, or are not unique.
 UNDEFINED = "empty", "resize", "as_strided", "svd", "pca", "eig", "linalg.lstsq", "jiterator", "sparse"
 
@@ -57,6 +56,7 @@ def compare(name, eager, compiled, modules, calls):
 def report(name, compiled):
     found = aotmod.explain(compiled)
     print(name, [variant.check for variant in found.variants], [fallback.cause for fallback in found.fallbacks])
+    assert not any("repaired" in variant.check or "replaced" in variant.check for variant in found.variants), name
     return bool(found.variants)
 
 
@@ -70,7 +70,7 @@ def test_operators(shard):
 
     usable = [op for op in op_db if torch.float32 in op.dtypes and not any(word in op.name for word in UNDEFINED)]
     wrong, built = [], []
-    for op in usable[::EVERY][shard::SHARDS]:
+    for op in usable[shard::SHARDS]:
         aotmod.reset()
         samples = spread(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd), 3)
         calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]

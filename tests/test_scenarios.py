@@ -72,7 +72,7 @@ def check(scenario, backend, runs_eagerly, tolerance):
     assert bool(aotmod.stats().eager_calls) == runs_eagerly and (runs_eagerly or aotmod.stats().builds)
 
 
-@pytest.mark.parametrize("name, backend", [(n, "aten") for n in SCENARIOS] + [(n, "inductor") for n in ON_INDUCTOR])
+@pytest.mark.parametrize("name, backend", [(n, "auto") for n in SCENARIOS] + [(n, "inductor") for n in ON_INDUCTOR])
 def test_scenario_matches_eager(name, backend):
     file, function = name.split(".")
     check(getattr(FILES[file], function), backend, function in FILES[file].RUN_EAGERLY, 1e-4)
@@ -81,13 +81,14 @@ def test_scenario_matches_eager(name, backend):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_matches_eager(name):
     pytest.importorskip(WORKLOADS[name])
-    check(workloads.WORKLOADS[name], "aten", False, 1e-3)
+    check(workloads.WORKLOADS[name], "auto", False, 1e-3)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_every_scenario_on_inductor(name):
-    test_scenario_matches_eager(name, "inductor")
+@pytest.mark.parametrize("backend", ["aten", "inductor"])
+def test_every_scenario_on_the_other_backends(name, backend):
+    test_scenario_matches_eager(name, backend)
 
 
 @pytest.mark.exhaustive

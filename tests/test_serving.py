@@ -215,14 +215,14 @@ def test_an_unknown_mode_is_an_error(monkeypatch):
 
 
 def test_an_artifact_serves_any_thread_count_and_both_modes_without_gradients(tmp_path):
-    (compiled, eager), x = pair(Block(), backend="inductor"), torch.randn(8, 128, 64)
+    (compiled, eager), x = pair(Block()), torch.randn(8, 128, 64)
     torch.set_num_threads(2)
     with torch.inference_mode():
         compiled(x)
     aotmod.save(compiled, tmp_path / "block")
     aotmod.reset()
     report = aotmod.load(tmp_path / "block")
-    assert (report.fits, report.builds, report.threads) == (True, 1, 2)
+    assert (report.fits, report.builds, report.threads) == (True, 1, 0)
     assert "grad mode off, args[0] (8, 128, 64)" in str(report) and "fit here" in str(report)
     for threads, mode in ((1, torch.no_grad), (5, torch.inference_mode), (5, torch.no_grad)):
         torch.set_num_threads(threads)

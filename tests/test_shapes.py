@@ -15,7 +15,7 @@ from helpers import close, compile, counts, lenient, same_training
 from layers import Block
 
 
-@pytest.mark.parametrize("dynamic, backend, builds", [(None, "aten", 2), (True, "aten", 1), (True, "inductor", 1)])
+@pytest.mark.parametrize("dynamic, backend, builds", [(None, "aten", 2), (True, "aten", 1), (True, "auto", 1)])
 def test_a_stack_trains_over_sixty_shapes(dynamic, backend, builds):
     eager = nn.Sequential(*(Block(16, 2) for _ in range(3)))
     compiled = compile(copy.deepcopy(eager), dynamic=dynamic, backend=backend)

@@ -7,18 +7,21 @@ import io
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aotmod
-from aotmod.store import archive, fingerprint
-from helpers import close, compile, counts, finish, run_python, start_python
+from aotmod.runtime.native import target
+from aotmod.store import archive
+from helpers import close, compile, counts, finish, is_fused, run_python, start_python
 from stored_layers import Affine
 
 # Runs in a new process: decodes with a cache object, trains, and compares both with eager.
@@ -126,7 +129,7 @@ def test_several_processes_start_on_one_empty_cache(cache, tmp_path):
         import json, torch, aotmod
         from stored_layers import Affine
         layer, x = Affine(), torch.randn(3, 4)
-        print(json.dumps(torch.allclose(aotmod.compile(layer, backend="aten", strict=True)(x), layer(x))))
+        print(json.dumps(torch.allclose(aotmod.compile(layer, strict=True)(x), layer(x), atol=1e-6)))
     """
     assert all(map(finish, [start_python(code, tmp_path) for _ in range(3)]))
     run_affine()
@@ -158,8 +161,9 @@ def test_an_artifact_has_a_readable_manifest_and_no_weights(tmp_path):
     aotmod.save(compile(layer, example_inputs=(torch.randn(2, 500),)), tmp_path / "linear")
     with zipfile.ZipFile(tmp_path / "linear") as zipped:
         manifest = json.loads(zipped.read("manifest.json"))
-        assert sum(info.file_size for info in zipped.infolist()) < 20_000
-    assert (manifest["format"], manifest["version"]) == ("aotmod", 2) and len(manifest["sha256"]) == 2
+        assert sum(info.file_size for info in zipped.infolist() if not info.filename.endswith(".so")) < 20_000
+    assert (manifest["format"], manifest["version"]) == ("aotmod", 3)
+    assert sorted(name.rpartition(".")[2] for name in manifest["sha256"]) == ["json", "json", "o", "so", "so"]
 
 
 def test_an_artifact_holds_the_buckets_of_every_twin_of_a_layer(tmp_path):
@@ -231,7 +235,7 @@ def replace_in(prefix, old, new):
         (lambda data: rezipped(data, lambda members: members.pop("manifest.json")), "not an aotmod artifact"),
         (lambda data: data.replace(b"Affine", b"Affina"), "damaged|altered"),
         (lambda data: rezipped(data, replace_in("builds", b"mul", b"div")), "altered: the checksum of builds/"),
-        (lambda data: rezipped(data, replace_in("manifest", b'"version": 2', b'"version": 3')), "version is 3.*newer"),
+        (lambda data: rezipped(data, replace_in("manifest", b'"version": 3', b'"version": 4')), "version is 4.*newer"),
         (lambda data: rezipped(data, lambda members: members.update({"../outside.so": b""})), "unexpected name"),
         (
             lambda data: rezipped(data, lambda members: members.update({"native/0.so": bytes(2**21)})),
@@ -270,11 +274,49 @@ def test_random_damage_ends_in_an_artifact_error_or_a_right_result(artifact, edi
     assert counts() == (0, 0)
 
 
-def test_kernels_that_do_not_fit_are_rebuilt_from_the_portable_graphs(tmp_path, monkeypatch):
-    aotmod.save(run_affine(backend="inductor"), tmp_path / "affine")
+@pytest.mark.parametrize("mode", ["build", "raise", "eager"])
+def test_kernels_for_features_that_this_cpu_lacks_are_made_again_with_no_miss(tmp_path, monkeypatch, mode):
+    describe = target.description
+    with monkeypatch.context() as patch:
+        patch.setattr(target, "description", lambda: f"{describe()} more")
+        aotmod.save(run_affine(), tmp_path / "affine")
     aotmod.reset()
-    monkeypatch.setattr(fingerprint, "_cpu", lambda: "another")
-    with pytest.warns(RuntimeWarning, match="do not fit here.*cpu: "):
+    with pytest.warns(RuntimeWarning, match="do not fit here.*features: "):
         assert not aotmod.load(tmp_path / "affine").fits
-    run_affine(backend="inductor")
-    assert counts() == (0, 1)
+    with aotmod.on_miss(mode):
+        assert is_fused(run_affine()) and counts() == (0, 1)
+
+
+def test_kernels_for_fewer_features_are_kept(tmp_path, monkeypatch):
+    host = target.host()
+    with monkeypatch.context() as patch:
+        patch.setattr(target, "host", lambda: host._replace(features=()))
+        aotmod.save(run_affine(), tmp_path / "affine")
+    aotmod.reset()
+    assert aotmod.load(tmp_path / "affine").fits and is_fused(run_affine()) and counts() == (0, 0)
+
+
+def run_sine(gain=2.5):
+    compiled, x = compile(lambda x: x.sin() * gain, backend="inductor"), torch.randn(8)
+    close(compiled(x), x.sin() * gain)
+    return compiled
+
+
+def test_the_key_of_an_inductor_build_has_its_settings_and_the_compiler(cache, monkeypatch, tmp_path):
+    def builds():
+        aotmod.reset()
+        run_sine()
+        return counts()[1]
+
+    assert [builds(), builds()] == [1, 0]
+    with torch._inductor.config.patch(emulate_precision_casts=True):
+        assert [builds(), builds()] == [1, 0]
+    with monkeypatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "0")
+        assert builds() == 1
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))  # with no compiler, any compiler's kernels will do
+    assert builds() == 0
+    monkeypatch.setenv("CXX", shutil.which("sh"))
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="could not be built"):
+        patch.setattr("aotmod.compiler.lower.inductor.lower", None)
+        assert builds() == 1

@@ -135,12 +135,14 @@ def test_a_bad_bench_target_is_one_line(target):
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_a_slow_build_shows_progress_on_a_terminal_only(monkeypatch, caplog, terminal):
+def test_a_slow_build_counts_on_a_terminal_and_says_so_once_elsewhere(monkeypatch, caplog, terminal):
+    monkeypatch.setattr("aotmod.dispatch.process.SLOW", 0.5)
     stream = type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})()
     monkeypatch.setattr(sys, "stderr", stream)
     with caplog.at_level(logging.INFO, "aotmod"):
         compile(Scale(), backend=lambda module, _: time.sleep(1.5) or module)(torch.randn(8))
-    assert ("aotmod: building Scale.forward" in stream.getvalue()) == terminal
+    assert "aotmod: building Scale.forward" in stream.getvalue() and ("\r" in stream.getvalue()) == terminal
+    assert terminal or stream.getvalue().count("aotmod:") == 1
     assert "building Scale.forward" in caplog.text
 
 

@@ -116,7 +116,7 @@ def test_sizes_that_depend_on_values_take_no_trace_each(name):
 
 
 def test_sizes_that_depend_on_values_share_their_kernels():
-    compiled = compile(SIZED["mask"], backend="inductor")
+    compiled = compile(SIZED["mask"])
     for count in (3, 6, 2, 1, 40, 17):
         x = torch.tensor([1.0] * count + [-1.0] * (40 - count)) * torch.rand(40)
         same_training(compiled, SIZED["mask"], x.requires_grad_())

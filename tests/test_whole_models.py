@@ -136,7 +136,7 @@ def test_a_change_to_any_one_layer_is_noticed():
     def body(layer, x):
         return residual(layer, x) * layer.gain if layer.training else x.sin()
 
-    compiled, eager = pair(Model(body, in_turn, depth=40))
+    compiled, eager = pair(Model(body, in_turn, depth=40), backend="aten")  # the gains blow up any rounding
     changes = [
         lambda m: None,
         lambda m: setattr(m.layers[20], "gain", 3.0),

@@ -184,7 +184,7 @@ def _make(request: _Request, computation: Computation, options: Options, toolcha
     key, name, backend = request.key, request.name, options.backend_name
     graph = dataclasses.replace(computation.graph, hints=request.symbols or [])
     machine, start = fingerprint.machine(backend, computation.accelerators()), time.perf_counter()
-    with progress(f"building {name}"), collector_paused():
+    with progress(f"making kernels for {name}"), collector_paused():
         build = Build(dataclasses.replace(computation, graph=graph), backend, machine, {}, toolchain=toolchain)
         inputs = request.inputs() if build.is_fused else ()
         build = compiler("lower.backends").make_build(build, options.backend, inputs)

@@ -45,7 +45,8 @@ class Finder:
             return limit, None
         if variant := variant or self._from_catalog(call, turned, may_build=True):
             return variant, None
-        variant, error = self._trace(callee, call)
+        with process.progress(f"building {self._title}"):
+            variant, error = self._trace(callee, call)
         if not ahead and error is None:
             callee.count(variant.plan, call, bool(turned))
         return variant, error

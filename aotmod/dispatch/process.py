@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import importlib
 import logging
 import os
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 FORK_WAITS = 20  # seconds at most, for another thread's miss
+SLOW = 5  # seconds, after which a build says so where stderr is not a terminal
 
 log = logging.getLogger("aotmod")
 
@@ -22,6 +24,7 @@ lock = threading.RLock()  # held on a miss: torch's tracers are not safe from tw
 counts: collections.Counter[str] = collections.Counter()
 failures: set[Any] = set()  # the fallbacks that no trace has been able to avoid
 
+_in_progress = contextvars.ContextVar("a build is being shown", default=False)
 _warned: set[Any] = set()
 MODES = ("build", "background", "eager", "raise")
 chosen_mode = ""  # by on_miss
@@ -85,11 +88,17 @@ def compiler(name: str) -> Any:
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[None]:
-    """On a terminal, show a line that counts the seconds, once there is a second to count."""
-    start, done = time.perf_counter(), threading.Event()
-    stream = sys.stderr
+    """Say on stderr that it is taking a while: on a terminal by a line that counts the seconds, and elsewhere once.
 
-    def show() -> None:
+    An activity that is part of another is only logged.
+    """
+    start, done, stream = time.perf_counter(), threading.Event(), sys.stderr
+
+    def say_once() -> None:
+        if not done.wait(SLOW):
+            print(f"aotmod: {activity}, which has taken over {SLOW} s so far", file=stream, flush=True)
+
+    def count() -> None:
         line = ""
         while not done.wait(1):
             line = f"aotmod: {activity}... {time.perf_counter() - start:.0f} s"
@@ -97,13 +106,16 @@ def progress(activity: str) -> Iterator[None]:
         if line:
             print(f"\r{' ' * len(line)}\r", end="", file=stream, flush=True)
 
-    thread = threading.Thread(target=show, daemon=True) if stream and stream.isatty() else None
+    is_shown = stream is not None and not stream.closed and not _in_progress.get()
+    thread = threading.Thread(target=count if stream.isatty() else say_once, daemon=True) if is_shown else None
+    token = _in_progress.set(True)
     if thread:
         thread.start()
     try:
         yield
     finally:
         done.set()
+        _in_progress.reset(token)
         if thread:
             thread.join()
         log.info("%s took %.2f s", activity, time.perf_counter() - start)

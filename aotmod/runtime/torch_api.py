@@ -39,6 +39,7 @@ any_autocast = _find("_C._is_any_autocast_enabled")
 bump_versions = _find("_C._increment_version")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+is_zero_tensor = _find("Tensor._is_zerotensor")
 fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing")
 pytree = _find("utils._pytree")
 _FunctionBase = _find("_C._FunctionBase")
@@ -159,10 +160,6 @@ def version(tensor: torch.Tensor) -> int:
 
 def impl_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
-
-
-def is_zero_tensor(tensor: Any) -> bool:
-    return tensor._is_zerotensor()
 
 
 def is_plain_tensor(tensor: Any) -> bool:

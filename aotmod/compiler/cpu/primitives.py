@@ -13,7 +13,7 @@ import torch
 from ...plan.model import Graph
 from . import expressions
 from .algebra import Size, hint, product
-from .expressions import Expr
+from .expressions import Expr, Real
 
 Sizes = tuple[Size, ...]
 
@@ -227,7 +227,7 @@ class Attention(_OnViews):
     value: View
     mask: View | None
     is_causal: bool
-    scale: float
+    scale: float | Real
     gradient: View | None = None
     output: View | None = None
     logsumexp: View | None = None

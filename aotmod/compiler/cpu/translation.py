@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -43,6 +44,7 @@ class Translation(Translator):
         self._graph, self._kept, self.symbols = graph, kept, Symbols(graph.hints, self.guards)
         self._dtypes = [d for d in DTYPES if d is not torch.float16 or "f16c" in target.features or not target.is_x86]
         self.inputs = [self._buffer(graph.tensor_type(len(graph.hints) + i), "input") for i in range(len(graph.inputs))]
+        self._reads_gaps = any("as_strided" in node.operator for node in graph.nodes)
         self.constants: list[list[Any]] = []
         self._values: list[Any] = [*map(self.symbols.size, self.symbols.hints), *(b.whole() for b in self.inputs)]
         for node, kind in zip(graph.nodes, graph.types or ()):
@@ -116,7 +118,7 @@ class Translation(Translator):
         if name == "aten.copy_.default":
             require(all(n == 1 or step != 0 for n, step in zip(args[0].size, args[0].stride)))
             return self.copy(*args[:2])
-        require(all(is_dense(*(list(map(hint, numbers)) for numbers in view[1:3])) for view in _leaves(out) if view))
+        require(all(self._can_write(view) for view in _leaves(out) if view))
         rule, count = RULES[name], len(node.args)
         require(views[0].dtype in rule.dtypes)
         keywords = dict(zip(node.kwargs, args[count:]))
@@ -126,6 +128,14 @@ class Translation(Translator):
         later = torch_api.parameters(graphs.resolve(name))[count:]
         rule.write(self, out, *args[:count], *(keywords.get(key, default) for key, default in later))
         return out
+
+    def _can_write(self, view: View) -> bool:
+        """Its elements must be distinct. Where there are gaps between them, ATen's result may hold its operand's."""
+        size, stride = (list(map(hint, numbers)) for numbers in (view.size, view.stride))
+        steps = sorted((step, n) for n, step in zip(size, stride) if n != 1)
+        reach = itertools.accumulate((step * (n - 1) for step, n in steps), initial=0)
+        is_distinct = all(step > before for (step, _), before in zip(steps, reach))
+        return is_dense(size, stride) or (is_distinct and not self._reads_gaps)
 
     def _view(self, base: View, kind: Any) -> Any:
         if isinstance(kind, list):

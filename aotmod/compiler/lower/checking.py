@@ -45,10 +45,11 @@ def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
     computation = dataclasses.replace(build.computation, graph=graph)
     kernels = {name: make() for name, make in load_programs(build).items()}
     run = differentiable(build, kernels) if computation.differentiable else kernels["forward"]
-    subjects = [_Subject(computation, run, inputs, build.guards())]
+    is_ours = build.engine == "llvm"
+    subjects = [_Subject(computation, run, inputs, build.guards(), is_ours)]
     for name in sorted(kernels.keys() - {"forward", "backward"}):
         step = build.programs[name]
-        subjects.append(_Subject(Computation(step.graph), kernels[name], (), step.guards))
+        subjects.append(_Subject(Computation(step.graph), kernels[name], (), step.guards, is_ours))
     for device in computation.accelerators():
         torch.get_device_module(device).synchronize(device)
     # A thread of its own has none of the caller's modes and hooks, and any threads that it starts end with it.
@@ -60,7 +61,12 @@ def check(build: Build, graph: Graph, inputs: Sequence[Any]) -> Verdict:
 
 
 class _Subject:
-    def __init__(self, computation: Computation, kernels: Kernels, inputs: Sequence[Any], guards: list[str]) -> None:
+    """Our own kernels ``must_refuse`` what ATen does. Inductor's may not survive it, so they do not get it."""
+
+    def __init__(
+        self, computation: Computation, kernels: Kernels, inputs: Sequence[Any], guards: list[str], must_refuse: bool
+    ) -> None:
+        self._must_refuse = must_refuse
         self._computation, self._graph, self._kernels = computation, computation.graph, kernels
         self._trials = Trials(self._graph, inputs, guards)
         self._mutated = set(computation.mutated)
@@ -77,17 +83,30 @@ class _Subject:
         for make in (*makers, trials.resized, trials.least):
             if checked and time.perf_counter() > deadline:
                 break
-            if (trial := make()) and (wanted := self._reference(trial, self._aten)) is not None:
+            if not (trial := make()):
+                continue
+            if (wanted := self._reference(trial, self._aten)) is not None:
                 self._compare(trial, wanted)
                 checked = True
+            elif self._must_refuse:
+                self._expect_refusal(trial)
         return "" if checked else "ATen raised an error on all the inputs that were tried"
 
     def _reference(self, trial: Trial, aten: Kernels, poison: bool = False) -> Results | None:
         try:
             return self._observe(trial.inputs(self._mutated), lambda inputs: aten(list(inputs)), StandIns(poison))
-        except Exception:  # such as an index out of range. The kernels may not survive what ATen refuses.
+        except Exception:  # such as an index out of range
             log.debug("ATen refuses %s", trial.name, exc_info=True)
             return None
+
+    def _expect_refusal(self, trial: Trial) -> None:
+        outputs = {("output", index): output for index, output in enumerate(self._graph.outputs)}
+        try:
+            self._observe(trial.inputs(self._mutated), lambda inputs: self._run_kernels(inputs, outputs), StandIns())
+        except Exception:
+            return
+        everything = set(graphs.numbered(self._graph))
+        raise Disagreement(f"raised no error where ATen does, on {trial.name}", self._graph, everything, set())
 
     def _observe(self, inputs: list[Any], run: Callable[[list[Any]], Any], stand_ins: StandIns) -> Results:
         with torch.no_grad(), stand_ins:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -34,22 +32,15 @@ def lower(build: Build, kept: Container[str]) -> None:
             program.guards += [*retraced.guards(), *(f"{size} >= 1" for size in program.graph.counts)]
 
 
-def _view_root(node: Node) -> Node:
-    while True:
-        source: Any = node.args[0] if node.args else None
-        picks_view = node.target is operator.getitem and fx.is_view(source.target)
-        if not (picks_view or fx.is_view(node.target)):
-            return node
-        node = source
-
-
 def _separate_outputs(module: GraphModule, count: int) -> None:
     """Simplifying can make an output share memory with an input, another output or a saved tensor. Undo that."""
     output = module.graph.output_node()
     values = fx.outputs_of(module)
-    taken = {_view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]}
+    taken = {
+        writes.view_root(value) for value in values[count:] if isinstance(value, Node) and value not in values[:count]
+    }
     for index, value in enumerate(values[:count]):
-        root = _view_root(value)
+        root = writes.view_root(value)
         if root in taken or root.op != "call_function":
             with module.graph.inserting_before(output):
                 values[index] = module.graph.call_function(torch.ops.aten.clone.default, (value,))

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..graph import sealing
-from ..graph.partition import view_root
+from ..torch_api import fx
 from ..torch_api.symbolic import expression
 
 aten = torch.ops.aten
@@ -108,3 +108,12 @@ def _copy(value: Node, before: Node) -> Node:
         copy.meta["val"] = fake.new_empty(fake.shape)
     call.meta["val"] = [copy.meta["val"]]
     return copy
+
+
+def view_root(node: Node) -> Node:
+    while True:
+        source: Any = node.args[0] if node.args else None
+        picks_view = node.target is operator.getitem and fx.is_view(source.target)
+        if not (picks_view or fx.is_view(node.target)):
+            return node
+        node = source

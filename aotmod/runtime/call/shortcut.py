@@ -23,10 +23,13 @@ class Lesson(NamedTuple):
     is_single: bool  # the result is the sole output, not the tuple of all
     watched: list[tuple[dict[str, Any], str]]
     questions: list[tuple[int, Any]]  # a getter, by its place among the references, and its answer
+    random_state: Any  # a function that gives it, if the kernels draw
+    recover: Any  # (error, that state, *call) -> the call's result, or `miss`
+    miss: Any
 
 
 def lesson_for(
-    plan: Plan, chain: Chain, namespace: dict[str, Any], stable: set[int], exported: list[int]
+    plan: Plan, chain: Chain, namespace: dict[str, Any], stable: set[int], exported: list[int], recover: Any
 ) -> Lesson | None:
     outputs = [["out", index] for index in range(chain.output_count)]
     is_single = [plan.result] == outputs
@@ -38,7 +41,7 @@ def lesson_for(
         or plan.copied
     ):
         return None
-    if not (loader.is_native(namespace["held"]) and chain.is_native) or chain.is_random:
+    if not (loader.is_native(namespace["held"]) and chain.is_native):
         return None
     if plan.state["autocast"] or plan.state["default device"] or not all(map(stable.issuperset, plan.distinct)):
         return None
@@ -48,7 +51,8 @@ def lesson_for(
             questions.append((exported.index(read.parent), decode(read.expect)))
         elif index not in stable and read.step not in ROOTS and not _is_compared(read):
             return None
-    return Lesson(namespace["held"], chain.run, is_single, [(namespace, "kernels"), *torch_api.FLAGS], questions)
+    watched, random_state = [(namespace, "kernels"), *torch_api.FLAGS], chain.random_state if chain.is_random else None
+    return Lesson(namespace["held"], chain.run, is_single, watched, questions, random_state, recover, namespace["MISS"])
 
 
 def _is_compared(read: Any) -> bool:

@@ -131,7 +131,9 @@ class Variant:
         self._source = function_source(f"{function}(fn, self, args, kwargs)", [*self._guards, *body])
         self.call = run_source(self._source, self.name, self._namespace)[function]
         if chain is not None:
-            self._lesson = shortcut.lesson_for(self.plan, chain, self._namespace, set(self._stable), self._exported)
+            self._lesson = shortcut.lesson_for(
+                self.plan, chain, self._namespace, set(self._stable), self._exported, self._recover
+            )
 
     def reattach(self) -> None:
         """Take up the C++ extensions, which have just arrived."""
@@ -174,6 +176,15 @@ class Variant:
         if plan.mutated and not plan.links:
             yield f"bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"
         yield from self._effects
+
+    def _recover(self, error: BaseException, before: randomness.States | None, *call: Any) -> Any:
+        """What the generated call does with an error of its kernels, for the native hit path."""
+        if isinstance(error, OffPath):
+            randomness.restore(before or {})
+            return MISS
+        if not isinstance(error, _ERRORS):
+            raise error
+        return self._after_error(error, before or {}, *call)
 
     def _after_error(self, error: Exception, before: randomness.States, *call: Any) -> Any:
         """Go back to the random state from before the kernels, and come to eager's error by eager's route."""

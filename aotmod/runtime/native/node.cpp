@@ -1,4 +1,4 @@
-// The Python extension with the autograd node of a call whose kernels are all native.
+// The Python extension with the autograd node of a call that has schedules.
 // runtime/run/autograd.py is the reference, and takes each backward that is not an ordinary one.
 #include <Python.h>
 #include <ATen/SavedTensorHooks.h>
@@ -16,6 +16,7 @@ namespace autograd = torch::autograd;
 
 struct Function {
   Owned forward, backward, in_python, irregular_backward;
+  Owned random_state;  // a function that gives it, if the forward draws
   int64_t symbol_count, output_count;
   Numbers differentiable, spare;
   Numbers saved;  // for each saved tensor: the input that it is, or after the inputs the output, or else -1
@@ -36,6 +37,7 @@ inline uint32_t version(const at::TensorBase& t) { return t.is_inference() ? 0 :
 struct CompiledBackward : autograd::Node {
   std::shared_ptr<const Function> function;
   Numbers symbols;
+  at::TensorBase random_state;  // from which a double backward draws the same numbers
   struct Kept {
     Tensors own, spare;  // the saved tensors that nobody else can see, and the inputs that only a double backward needs
     std::vector<autograd::SavedVariable> visible;
@@ -124,8 +126,8 @@ struct CompiledBackward : autograd::Node {
     c10::SmallVector<PyObject*, 32> needed;
     for (size_t i = 0; i < num_outputs(); i++) needed.push_back(PyBool_FromLong(task_should_compute_output(i)));
     Owned given[] = {to_tuple(c10::IntArrayRef(symbols)), to_tuple(values), to_tuple(spare), versions == spare_versions ? Py_False : Py_True,
-                     Owned::steal(steal_into(needed))};
-    Owned found = Owned::steal(PyObject_CallFunctionObjArgs(function->irregular_backward, given[0].get(), given[1].get(), given[2].get(), given[3].get(), given[4].get(), nullptr));
+                     Owned::steal(steal_into(needed)), Owned::steal(THPVariable_Wrap(random_state))};
+    Owned found = Owned::steal(PyObject_CallFunctionObjArgs(function->irregular_backward, given[0].get(), given[1].get(), given[2].get(), given[3].get(), given[4].get(), given[5].get(), nullptr));
     if (!found) throw pybind11::error_already_set();
     for (PyObject* item : items(found)) results.push_back(item == Py_None ? at::TensorBase() : unpack(item));
   }
@@ -154,6 +156,7 @@ PyObject* apply(PyObject* capsule, PyObject* list) {
     if (PyErr_Occurred()) return PyErr_Clear(), refuse("an input is not an int of 64 bits"), nullptr;
     if (std::none_of(edges.begin(), edges.end(), std::mem_fn(&autograd::Edge::is_valid))) return PyObject_CallOneArg(function.in_python, list);
     node->set_next_edges(std::move(edges));
+    if (function.random_state != Py_None) node->random_state = unpack(checked(PyObject_CallNoArgs(function.random_state)));
     Tensors taken = inputs;
     const Kernels& kernels = Function::kernels(function.forward);
     kernels.call(kernels, node->symbols, taken, results, true);
@@ -181,9 +184,9 @@ PyObject* apply(PyObject* capsule, PyObject* list) {
 // The fields of a Function -> kernels with an autograd node behind their outputs
 PyObject* differentiable(PyObject*, PyObject* const* args, Py_ssize_t) {
   static PyMethodDef definition = {"differentiable", apply, METH_O, nullptr};
-  auto* function = new Function{args[0], args[1], args[2], args[3], PyLong_AsLong(args[4]), PyLong_AsLong(args[5]),
-                                numbers(args[6]), numbers(args[7]), numbers(args[8])};
-  for (PyObject* order : items(args[9])) function->orders.push_back(numbers(order));
+  auto* function = new Function{args[0], args[1], args[2], args[3], args[4], PyLong_AsLong(args[5]), PyLong_AsLong(args[6]),
+                                numbers(args[7]), numbers(args[8]), numbers(args[9])};
+  for (PyObject* order : items(args[10])) function->orders.push_back(numbers(order));
   auto destroy = [](const Function* function) {  // the last node may end on any thread
     if (!Py_IsInitialized()) return;
     pybind11::gil_scoped_acquire lock;

@@ -17,13 +17,19 @@ class Locked {
   ~Locked() { PyGILState_Release(state_); }
 };
 
-// Takes Python's current exception, to carry it through C++. Whoever catches it must restore it.
+// Takes Python's current exception, to carry it through C++. Whoever catches it must restore it or take it.
 class PythonError {
   PyObject *type_, *value_, *traceback_;
 
  public:
   PythonError() { PyErr_Fetch(&type_, &value_, &traceback_); }
   void restore() const { PyErr_Restore(type_, value_, traceback_); }
+  PyObject* exception() {
+    PyErr_NormalizeException(&type_, &value_, &traceback_);
+    if (traceback_) PyException_SetTraceback(value_, traceback_);
+    Py_XDECREF(type_), Py_XDECREF(traceback_);
+    return value_;
+  }
 };
 
 // A reference, which may be null. It is made and ends under Python's lock.

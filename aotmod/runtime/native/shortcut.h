@@ -54,7 +54,7 @@ class Sighting {
 
 // Its values are the references of a snapshot, then the call's arguments, then constants.
 class Example {
-  Owned holder_, kernels_;
+  Owned holder_, kernels_, random_state_, recover_, miss_;
   std::shared_ptr<Held::Snapshot> snapshot_;
   decltype(thread_state()) state_ = thread_state();
   std::vector<Watch> watches_;
@@ -71,9 +71,10 @@ class Example {
   }
 
  public:
-  // lesson: (held, kernels, whether the result is the sole output, watched entries, getters with their answers)
+  // lesson: the fields of a Lesson
   Example(PyObject* lesson, std::shared_ptr<Held::Snapshot> snapshot, PyObject* args)
-      : holder_(PyCFunction_GET_SELF(PyTuple_GET_ITEM(lesson, 0))), kernels_(PyTuple_GET_ITEM(lesson, 1)), snapshot_(snapshot),
+      : holder_(PyCFunction_GET_SELF(PyTuple_GET_ITEM(lesson, 0))), kernels_(PyTuple_GET_ITEM(lesson, 1)),
+        random_state_(items(lesson)[5]), recover_(items(lesson)[6]), miss_(items(lesson)[7]), snapshot_(snapshot),
         references_(held(holder_).references(*snapshot)), is_single_(PyTuple_GET_ITEM(lesson, 2) == Py_True) {
     for (PyObject* pair : items(PyTuple_GET_ITEM(lesson, 3))) watches_.emplace_back(items(pair)[0], items(pair)[1]);
     for (PyObject* pair : items(PyTuple_GET_ITEM(lesson, 4))) questions_.emplace_back(references_[PyLong_AsLong(items(pair)[0])], items(pair)[1]);
@@ -113,12 +114,18 @@ class Example {
     return true;
   }
 
-  PyObject* run(PyObject* args) const {
+  // It gives null with no error if the call has left the path that was traced.
+  PyObject* run(PyObject* const* call) const {
     c10::SmallVector<PyObject*, 64> inputs;  // owned before anything is allocated, which can run any code
-    for (size_t index : inputs_) inputs.push_back(Py_NewRef(value(index, args)));
+    for (size_t index : inputs_) inputs.push_back(Py_NewRef(value(index, call[2])));
     Owned list = Owned::steal(steal_into<PyList_New>(inputs));
-    Owned outputs = Owned::steal(list ? PyObject_CallOneArg(kernels_, list) : nullptr);
-    return !outputs ? nullptr : is_single_ ? Py_NewRef(items(outputs)[0]) : PySequence_Tuple(outputs);
+    Owned before = random_state_ == Py_None ? Owned(Py_None) : Owned::steal(PyObject_CallNoArgs(random_state_));
+    if (!list || !before) return nullptr;
+    Owned outputs = Owned::steal(PyObject_CallOneArg(kernels_, list));
+    if (outputs) return is_single_ ? Py_NewRef(items(outputs)[0]) : PySequence_Tuple(outputs);
+    Owned error = Owned::steal(PythonError().exception());
+    PyObject* result = PyObject_CallFunction(recover_, "OOOOO{}", error.get(), before.get(), call[0], call[1], call[2]);
+    return result == miss_ ? (Py_DECREF(result), nullptr) : result;
   }
 };
 
@@ -152,9 +159,8 @@ class Shortcut {
     bool is_positional = !given[3] || !PyDict_GET_SIZE(given[3]);
     for (size_t i = 0; is_positional && i < examples_.size(); i++) {
       if (!examples_[i]->admits(given[0], given[1], given[2])) continue;
-      PyObject* result = std::shared_ptr(examples_[i])->run(given[2]);
-      if (result || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return result;
-      PyErr_Clear();  // the kernels have changed nothing, and the generated call knows what to do with their error
+      PyObject* result = std::shared_ptr(examples_[i])->run(given);
+      if (result || PyErr_Occurred()) return result;
       break;
     }
     Owned kwargs = given[3] ? Owned(given[3]) : Owned::steal(PyDict_New());

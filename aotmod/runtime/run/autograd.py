@@ -126,7 +126,12 @@ def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | 
         return [*symbols, *(found[position] for position in positions)]
 
     def irregular(
-        symbols: tuple[int, ...], values: Sequence[Any], others: Sequence[Any], changed: bool, needed: Needed
+        symbols: tuple[int, ...],
+        values: Sequence[Any],
+        others: Sequence[Any],
+        changed: bool,
+        needed: Needed,
+        state: Any,
     ) -> Any:
         """The backward of a native node, where that cannot simply run its kernels."""
         saved, gradients = values[: -len(orders)], values[-len(orders) :]
@@ -135,20 +140,25 @@ def differentiable(build: Build, kernels: dict[str, Kernels], derive: Deriver | 
                 return once(as_saved(symbols, saved), gradients, needed)
             if changed:
                 raise RuntimeError(_MODIFIED)
-            return twice(in_order(symbols, saved, others), gradients, {}, needed)
+            return twice(
+                in_order(symbols, saved, others), gradients, {} if state is None else {state.device: state}, needed
+            )
 
     apply = torch_api.direct_apply(Compiled)
     in_python: Kernels = lambda inputs: apply(*inputs)
-    if (
-        not (loader.node and loader.is_native(run_forward) and loader.is_native(run_backward))
-        or copied
-        or computation.random
-    ):
+    if copied or not (loader.node and loader.is_native(run_forward) and loader.is_native(run_backward)):
         return in_python
     sources = {saved_at[p]: p - symbol_count for p in positions if p in saved_at}
     sources |= {place: len(positions) + output for place, output in saved_outputs}
     return loader.node.differentiable(
-        *(run_forward, run_backward, in_python, irregular, symbol_count, output_count, computation.differentiable),
+        *(
+            run_forward,
+            run_backward,
+            in_python,
+            irregular,
+            torch.default_generator.get_state if computation.random else None,
+        ),
+        *(symbol_count, output_count, computation.differentiable),
         [position - symbol_count for position in spare],
         [sources.get(place, -1) for place in range(len(forward_graph.outputs) - output_count)],
         [order or [] for order in orders],

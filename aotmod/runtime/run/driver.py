@@ -154,7 +154,7 @@ def _tensor(layout: Layout) -> str:
 
 def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, extent: int) -> tuple[Any, int]:
     """Checks a tensor that kernels will read. Its storage is held, since another thread may give it new memory."""
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu or tensor.is_neg():
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu or tensor.is_neg() or torch_api.is_zero_tensor(tensor):
         raise RuntimeError("an input is not a plain dense tensor on the CPU")
     if tensor.dtype is not dtype or tensor.shape != size:
         raise RuntimeError("an input has an unexpected dtype or sizes")

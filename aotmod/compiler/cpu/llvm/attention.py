@@ -10,7 +10,9 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
-from ..expressions import HALVES, opmath
+import torch
+
+from ..expressions import HALVES, Real, opmath
 from ..primitives import Attention
 from . import elements, maths
 from .control import Variable, coordinates, loop, parallel, scratch, when
@@ -35,7 +37,8 @@ class _Blocks:
         self.results = [matrices_of(view, table) for view in p.results]
         *self.heads, self.length, self.features = map(table.number, p.query.size)
         self.key_count, self.is_worth_threads = table.number(p.key.size[3]), table.number(p.work) > WORTH_THREADS
-        self.lanes = lanes_of(self.dtype)
+        self.lanes, self.scale = lanes_of(self.dtype), table.number(p.scale) if isinstance(p.scale, Real) else p.scale
+        self.scale = elements.cast(self.scale, torch.float64, self.dtype) if isinstance(p.scale, Real) else self.scale
         bounded = lambda size, most: min(size, most) if isinstance(size, int) else most
         self.width = ceil_div(bounded(self.length, QUERIES), self.lanes) * self.lanes
         self.height = bounded(self.key_count, KEYS)
@@ -62,7 +65,7 @@ class _Blocks:
         return block if isinstance(block.column_stride, int) and block.column_stride < 2 else _copied(block, room)
 
     def score(self, products: Matrix, mask: Matrix | None, key: Int, at: tuple[Int, Int]) -> Value:
-        product, scale = products.load(key, *at), self.problem.scale
+        product, scale = products.load(key, *at), self.scale
         return fma(product, scale, mask.load(key, *at)) if mask else product * scale
 
     def hiding(self, value: Value, distance: Int, hidden: float) -> Value:
@@ -187,7 +190,7 @@ class _Backward(_Blocks):
                 for key in loop(0, height):
                     weight = maths.softmax_weight(self.score(weights, mask, key, at) - shift)
                     weights.store(key, at[0], weight := self.hiding(weight, top + key - first - at[0], 0))
-                    slopes.store(key, at[0], weight * (slopes.load(key, *at) - level) * self.problem.scale)
+                    slopes.store(key, at[0], weight * (slopes.load(key, *at) - level) * self.scale)
             by_query, by_key, by_value = (result(head) for result in self.results)
             _product(by_value.row_range(top, height), weights, given, True)
             _product(by_query.row_range(first, count), slopes.transposed(), keys, top > 0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..algebra import Size, floor_divide, hint, product
-from ..expressions import FLOATS, HALVES, apply, opmath, where
+from ..expressions import FLOATS, HALVES, Real, apply, opmath, where
 from ..primitives import Attention, Product, View
 from .translator import Translator, require, require_same_dtype, rule
 
@@ -49,7 +49,7 @@ def _add_product(t: Translator, out: View, start: View, a: View, b: View, beta: 
 def _attention(t: Translator, query: View, key: View, value: View, *options: Any) -> tuple[Attention, Any]:
     """The problem with no results yet, and a function that gives a view of the query's heads its dimensions."""
     dropout, is_causal, mask, scale = options
-    require(dropout == 0 and type(query.size[3]) is int and (scale is None or type(scale) is float))
+    require(dropout == 0 and (scale is None or type(scale) in (float, Real)))
     require(all(each.stride[3] == 1 for each in (query, key, value)))
     require_same_dtype(query, key, value)
     heads, members = key.size[1], floor_divide(query.size[1], key.size[1])
@@ -62,7 +62,9 @@ def _attention(t: Translator, query: View, key: View, value: View, *options: Any
     if mask:
         require(mask.rank in (2, 4) and mask.dtype in (query.dtype, opmath(query.dtype)))
         mask = grouped(t.expand(mask, (*query.size[:3], key.size[2])))
-    scale = 1 / math.sqrt(hint(query.size[3])) if scale is None else scale
+    if scale is None:
+        scale = 1 / math.sqrt(hint(features := query.size[3]))
+        scale = scale if isinstance(features, int) else Real(f"1 / math.sqrt({features})", scale)
     return Attention([], grouped(query), key.unsqueeze(2), value.unsqueeze(2), mask, is_causal, scale), grouped
 
 
