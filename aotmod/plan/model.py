@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, NamedTuple
 
 from .constants import decode, digest
 from .errors import Fallback
@@ -48,7 +48,7 @@ class TensorType(NamedTuple):
     device: str = "cpu"
 
 
-Type = Union[TensorType, Size, list["Type"], None]  # of a tensor, an int, several results, or anything else
+Type = TensorType | Size | list["Type"] | None  # of a tensor, an int, several results, or anything else
 
 
 def _type_from_data(data: Any) -> Type:
@@ -176,7 +176,7 @@ class Layout(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """``allocate`` the results, ``run`` a function of the object code, ``call`` a graph on ATen, or ``free`` the operands."""
+    """``allocate`` the results, ``run`` a function, ``call`` a graph on ATen, or ``free`` the operands."""
 
     kind: str
     operands: list[Layout]
@@ -198,6 +198,8 @@ class Schedule:
     numbers: list[str]  # that the object code needs, as Python over the symbols
     work: Size  # roughly how many operations its kernels take
     externals: list[str]  # the C functions that the object code calls
+    shared: int  # in a loop whose steps share so many of the last inputs,
+    prologue: int  # so many instructions need to run only once
 
     def aten_calls(self) -> list[str]:
         nodes = (node for each in self.instructions if each.graph for node in each.graph.nodes)
@@ -301,7 +303,10 @@ class Build:
     @staticmethod
     def from_data(data: dict[str, Any], binaries: dict[str, bytes]) -> Build:
         programs = {name: Program.from_data(program) for name, program in data["programs"].items()}
-        parts = {"computation": Computation.from_data(data["computation"]), "verdict": Verdict(**data["verdict"])}
+        parts: dict[str, Any] = {
+            "computation": Computation.from_data(data["computation"]),
+            "verdict": Verdict(**data["verdict"]),
+        }
         return Build(**{**data, **parts, "programs": programs, "binaries": {n: binaries[n] for n in data["binaries"]}})
 
 

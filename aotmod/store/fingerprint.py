@@ -79,7 +79,7 @@ def compiler() -> str:
 
 
 def toolchain(engine: str) -> dict[str, str]:
-    """For Inductor: the C++ compiler ("" if there is none), the user's settings, and the threads to tune kernels for."""
+    """For Inductor: the C++ compiler ("" if there is none), the user's settings, and the thread count."""
     if engine != "inductor":
         return {}
     status = (found := compiler()) and os.stat(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple
 
 import torch
 
@@ -98,8 +98,8 @@ class Expr:
         return apply("ne", self, other)
 
 
-Number = Union[bool, int, float, Polynomial, Real]
-Operand = Union[Expr, Number]
+Number = bool | int | float | Polynomial | Real
+Operand = Expr | Number
 
 
 def opmath(dtype: torch.dtype) -> torch.dtype:

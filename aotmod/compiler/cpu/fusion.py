@@ -6,14 +6,13 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from . import expressions
+from . import expressions, splitting
 from .algebra import Size, divide, hint, least
 from .expressions import Expr
-from .primitives import REDUCTIONS, Access, Attention, Buffer, Call, Loop, Primitive, Sizes, Store
+from .primitives import LANES, REDUCTIONS, Access, Attention, Buffer, Call, Loop, Primitive, Sizes, Store
 
 MAX_INLINED = 160  # nodes of one expression
 MAX_MERGED, MAX_ACCESSES = 300, 32  # in one loop, past which its values and pointers would not stay in registers
-LANES = 16
 
 _FREE = ("load", "index", "constant", "number")
 _CHEAP = (*_FREE, "cast", "neg", "add", "sub", "mul", "lt", "le", "eq", "ne", "xor", "where")
@@ -22,7 +21,8 @@ _CHEAP = (*_FREE, "cast", "neg", "add", "sub", "mul", "lt", "le", "eq", "ne", "x
 def fuse(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Primitive]:
     primitives = _inlined(_needed(primitives, outputs), outputs)
     primitives = _without_copies(_needed(primitives, outputs), outputs)
-    return _with_values_in_registers(_merged(primitives), outputs)
+    primitives = splitting.with_sums_in_parts(_merged(splitting.with_transposes_apart(primitives)))
+    return _with_values_in_registers(primitives, outputs)
 
 
 def _memories(buffers: Iterable[Buffer]) -> set[Buffer]:
@@ -152,9 +152,9 @@ def _value_at(producer: Loop, access: Access, consumer: Loop) -> Expr | None:
         return Expr(leaf.op, leaf.dtype, leaf.args, place)
 
     value = expressions.rewriter(moved)(store.value)
-    if len(producer.loads) > 1 and (dim := consumer.vector_dim(LANES)) is not None:
+    if len(producer.loads) > 1 and (across := consumer.vector_dim(LANES)) is not None:
         loads = (node for node in expressions.nodes([value]) if node.op == "load")
-        if sum(load.data.stride[dim] not in (0, 1) for load in loads) > 1:  # one gather is better than several
+        if sum(load.data.stride[across] not in (0, 1) for load in loads) > 1:  # one gather is better than several
             return None
     return value
 

@@ -40,11 +40,14 @@ def stored(primitive: Primitive) -> list[Buffer]:
 
 
 class MemoryPlan:
-    """The inputs have the first slots."""
+    """The inputs have the first slots. What the ``prologue``'s primitives leave for the rest lasts for every step."""
 
-    def __init__(self, primitives: Sequence[Primitive], inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    def __init__(
+        self, primitives: Sequence[Primitive], inputs: Sequence[Buffer], outputs: Sequence[Buffer], prologue: int
+    ) -> None:
         uses = list(map(stored, primitives))
         last = {buffer: position for position, buffers in enumerate([*uses, outputs]) for buffer in buffers}
+        last |= {buffer: len(primitives) + 1 for buffers in uses[:prologue] for buffer in buffers}
         exposed = set(outputs).union(*(each.reads for each in primitives if isinstance(each, Call)))
         self.blocks = {buffer: Block(buffer, -1, last.get(buffer, -1), True) for buffer in inputs}
         idle: dict[object, list[Block]] = collections.defaultdict(list)

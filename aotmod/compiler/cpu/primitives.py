@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,6 +16,8 @@ from .algebra import Size, hint, product
 from .expressions import Expr, Real
 
 Sizes = tuple[Size, ...]
+
+LANES = 16  # that the passes before code generation reckon with
 
 
 @dataclass(eq=False)
@@ -92,7 +94,7 @@ class View(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The element that each iteration of a loop reaches: a stride for each of its dimensions. An index has no buffer."""
+    """The element that each iteration of a loop reaches, by a stride for each dimension. An index has no buffer."""
 
     buffer: Buffer | None
     stride: Sizes
@@ -117,7 +119,7 @@ class Store(NamedTuple):
 
 
 class Loop:
-    """A loop nest, whose last ``reduced`` dimensions its reductions combine. Each iteration makes the stores in turn."""
+    """A loop nest, whose reductions combine its last ``reduced`` dimensions. An iteration makes the stores in turn."""
 
     def __init__(self, size: Sequence[Size], stores: Sequence[Store], reduced: int = 0) -> None:
         self.size, self.stores, self.reduced = tuple(size), tuple(stores), reduced
@@ -161,9 +163,10 @@ class Loop:
 
         def cost(dim: int) -> float:
             steps = max(hint(self.size[dim]), 1 if isinstance(self.size[dim], int) else lanes)
-            strided = sum(access.stride[dim] not in (0, 1) for access in self.accesses if access.buffer)
+            strides = [access.stride[dim] for access in self.accesses if access.buffer]
+            moves = sum(0 if stride in (0, 1) else 2 if stride == 2 else min(steps, lanes) for stride in strides)
             across_lanes = 12 * len(self.stores) if dim >= len(self.size) - self.reduced else 0
-            return (-(-steps // lanes) * (len(self.nodes) + min(steps, lanes) * strided) + across_lanes) / steps
+            return (-(-steps // lanes) * (len(self.nodes) + moves) + across_lanes) / steps
 
         dims: Iterable[int] = reversed(range(len(self.size)))
         if self.is_scatter:  # two lanes must not reach one element
@@ -199,6 +202,17 @@ class _OnViews:
             return list(map(change, value)) if type(value) is list else value
 
         return dataclasses.replace(self, **{name: change(value) for name, value in vars(self).items()})
+
+
+@dataclass(eq=False)
+class Transpose(_OnViews):
+    """A copy of batches of matrices, which are dense along rows on one side and along columns on the other."""
+
+    source: View
+
+    @property
+    def work(self) -> Size:
+        return product(self.source.size)
 
 
 @dataclass(eq=False)
@@ -245,4 +259,4 @@ class Call(_OnViews):
     graph: Graph
 
 
-Primitive = Union[Loop, Product, Attention, Call]
+Primitive = Loop | Transpose | Product | Attention | Call

@@ -12,23 +12,32 @@ from .fusion import fuse
 from .llvm import control, objects
 from .llvm.attention import emit_attention
 from .llvm.loop_nests import emit_loop
+from .llvm.matrices import emit_transpose
 from .llvm.products import emit_product
 from .llvm.table import Table
 from .llvm.values import Value
 from .memory import MAX_SMALL, Block, MemoryPlan
-from .primitives import Attention, Call, Loop, Primitive, Product, View
+from .primitives import Attention, Call, Loop, Primitive, Product, Transpose, View
 from .translation import Translation
 
 
-def lower(graph: Graph, target: Target, kept: Container[str] = ()) -> tuple[Schedule, bytes, list[str]]:
-    """Also gives what it assumed of the symbols. ``kept`` names operators that must stay ATen calls."""
-    translation = Translation(graph, target, kept)
+def lower(
+    graph: Graph, target: Target, kept: Container[str] = (), shared: int = 0
+) -> tuple[Schedule, bytes, list[str]]:
+    """Also gives what it assumed of the symbols. ``kept`` names operators that must stay ATen calls.
+
+    If the graph is the step of a loop, so many of its last inputs are ``shared`` by all steps.
+    """
+    translation = Translation(graph, target, kept, shared)
     outputs = [view.buffer for view in translation.outputs if view]
-    primitives = fuse(translation.primitives, set(outputs))
-    scheduler = _Scheduler(MemoryPlan(primitives, translation.inputs, outputs))
+    prologue, rest = _hoisted(fuse(translation.primitives, set(outputs)), translation.invariant, set(outputs))
+    primitives = [*prologue, *rest]
+    scheduler = _Scheduler(MemoryPlan(primitives, translation.inputs, outputs, len(prologue)))
     token = control.target.set(target)
     try:
-        scheduler.add(primitives)
+        scheduler.add(prologue, 0)
+        once = len(scheduler.instructions)
+        scheduler.add([*rest, None], len(prologue))
     finally:
         control.target.reset(token)
     binary, externals = objects.compile_program(scheduler.routines, target)
@@ -42,8 +51,24 @@ def lower(graph: Graph, target: Target, kept: Container[str] = ()) -> tuple[Sche
         numbers=list(scheduler.numbers),
         work=_written(sum(_work(each) for each in primitives)),
         externals=externals,
+        shared=shared,
+        prologue=once,
     )
     return schedule, binary, list(dict.fromkeys(translation.guards))
+
+
+def _hoisted(
+    primitives: Sequence[Primitive], invariant: set[Buffer], outputs: set[Buffer]
+) -> tuple[list[Primitive], list[Primitive]]:
+    """Those that give the same in every step of a loop, and the rest."""
+    writers = collections.Counter(buffer for each in primitives for buffer in each.writes)
+    known, prologue, rest = set(invariant), list[Primitive](), list[Primitive]()
+    for each in primitives:
+        is_own = all(b.origin == "temporary" and writers[b] == 1 and b not in outputs for b in each.writes)
+        is_same = bool(invariant) and is_own and not isinstance(each, Call) and known >= each.reads
+        (prologue if is_same else rest).append(each)
+        known |= each.writes if is_same else set()
+    return prologue, rest
 
 
 def _written(size: Size) -> int | str:
@@ -70,33 +95,33 @@ class _Scheduler:
     def layout(self, view: View) -> Layout:
         buffer = view.buffer
         size, stride = (list(map(_written, numbers)) for numbers in (view.size, view.stride))
-        form = (
-            "opaque"
-            if buffer.is_opaque
-            else "given"
-            if buffer.origin != "temporary" and view == buffer.whole()
-            else "view"
-        )
+        is_given = buffer.origin != "temporary" and view == buffer.whole()
+        form = "opaque" if buffer.is_opaque else "given" if is_given else "view"
         return Layout(self._places[buffer], str(buffer.dtype), size, stride, _written(view.offset), form)
 
-    def add(self, primitives: Sequence[Primitive]) -> None:
+    def _wholes(self, blocks: Sequence[Block]) -> list[Layout]:
+        return [self.layout(block.buffer.whole()) for block in blocks]
+
+    def add(self, primitives: Sequence[Primitive | None], first: int) -> None:
+        """They begin at this position in the memory plan. None stands for the return of the outputs."""
         starting, ending = collections.defaultdict(list), collections.defaultdict(list)
         for block in self.memory.slots:
             starting[block.first if block.buffer.origin == "temporary" else None].append(block)
             ending[block.last].append(block)
-        for position, primitive in enumerate([*primitives, None]):
+        for position, primitive in enumerate(primitives, first):
             sizes = [block.size for block in self._done]
             is_much = not all(isinstance(size, int) for size in sizes) or sum(map(hint, sizes)) > 2 * MAX_SMALL
-            if primitive is None or isinstance(primitive, Call) or (is_much and starting[position]):
+            if isinstance(primitive, Call) or (is_much and starting[position]):
                 self._end_segment()
-            if blocks := starting[position]:
-                self.instructions.append(Instruction("allocate", [], [self.layout(b.buffer.whole()) for b in blocks]))
+            if starting[position]:
+                self.instructions.append(Instruction("allocate", [], self._wholes(starting[position])))
             if isinstance(primitive, Call):
                 operands, results = (list(map(self.layout, views)) for views in (primitive.operands, primitive.results))
                 self.instructions.append(Instruction("call", operands, results, graph=primitive.graph))
             elif primitive:
                 self._segment.append(primitive)
-            self._done += ending[position]
+            self._done += ending[position] if primitive else []
+        self._end_segment()
 
     def _end_segment(self) -> None:
         if self._segment:
@@ -105,15 +130,15 @@ class _Scheduler:
                     self._emit(primitive, Value("%state", "ptr", 0, body))
             self.instructions.append(Instruction("run", [], [], self.routines[-1].name))
         if self._done:
-            self.instructions.append(
-                Instruction("free", [self.layout(block.buffer.whole()) for block in self._done], [])
-            )
+            self.instructions.append(Instruction("free", self._wholes(self._done), []))
         self._segment, self._done = [], []
 
     def _emit(self, primitive: Primitive, state: Value) -> None:
         table = Table(state, self._places, len(self.memory.slots), self.numbers)
         if isinstance(primitive, Loop):
             emit_loop(primitive, table)
+        elif isinstance(primitive, Transpose):
+            emit_transpose(primitive, table)
         elif isinstance(primitive, Product):
             emit_product(primitive, table)
         elif isinstance(primitive, Attention):

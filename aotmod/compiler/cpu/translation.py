@@ -38,12 +38,13 @@ class Untranslatable(Exception):
 class Translation(Translator):
     """``kept`` names operators that must stay ATen calls. ``constants`` follow the graph's own ``inputs``."""
 
-    def __init__(self, graph: Graph, target: Target, kept: Container[str]) -> None:
+    def __init__(self, graph: Graph, target: Target, kept: Container[str], shared: int) -> None:
         super().__init__(target)
         self.guards += [*(graph.assumed or ()), *(f"{size} >= 1" for size in graph.counts)]
         self._graph, self._kept, self.symbols = graph, kept, Symbols(graph.hints, self.guards)
         self._dtypes = [d for d in DTYPES if d is not torch.float16 or "f16c" in target.features or not target.is_x86]
         self.inputs = [self._buffer(graph.tensor_type(len(graph.hints) + i), "input") for i in range(len(graph.inputs))]
+        self.invariant = set(self.inputs[len(self.inputs) - shared :])
         self._reads_gaps = any("as_strided" in node.operator for node in graph.nodes)
         self.constants: list[list[Any]] = []
         self._values: list[Any] = [*map(self.symbols.size, self.symbols.hints), *(b.whole() for b in self.inputs)]

@@ -92,8 +92,10 @@ class _Joint:
             Node(name, list(map(renumbered, args)), {key: renumbered(value) for key, value in kwargs.items()}, tags)
             for name, args, kwargs, tags in map(self.nodes.__getitem__, chosen)
         ]
-        parts = {"inputs": list(map(self._spec, inputs)), "types": [self.types[index] for index in chosen]}
-        return dataclasses.replace(self.graph, nodes=nodes, outputs=list(map(renumbered, outputs)), **parts)
+        specs, types = list(map(self._spec, inputs)), [self.types[index] for index in chosen]
+        return dataclasses.replace(
+            self.graph, inputs=specs, nodes=nodes, outputs=list(map(renumbered, outputs)), types=types
+        )
 
     def _spec(self, index: int) -> TensorSpec:
         kind = self.graph.tensor_type(index)

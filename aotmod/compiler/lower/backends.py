@@ -63,11 +63,13 @@ def _plain(build: Build, parts: dict[str, Graph]) -> dict[str, Program]:
     return programs
 
 
-def _lower(build: Build, kept: Container[str]) -> None:
+def _lower(build: Build, graph: Graph, kept: Container[str]) -> None:
     if build.engine == "inductor":
         return importlib.import_module(".inductor", __package__).lower(build, kept)
+    shared = {node.args[0]: len(node.args[4][1:]) for node in graph.nodes if node.operator in OPERATORS}
     for name, program in build.programs.items():
-        program.schedule, build.binaries[name], program.guards = scheduling.lower(program.graph, target.host(), kept)
+        lowered = scheduling.lower(program.graph, target.host(), kept, shared.get(name, 0))
+        program.schedule, build.binaries[name], program.guards = lowered
 
 
 def _checked(empty: Build, graph: Graph, parts: dict[str, Graph], inputs: Sequence[Any]) -> Build:
@@ -77,7 +79,7 @@ def _checked(empty: Build, graph: Graph, parts: dict[str, Graph], inputs: Sequen
     while True:
         build = dataclasses.replace(empty, programs=_plain(empty, parts), binaries={})
         try:
-            _lower(build, kept)
+            _lower(build, graph, kept)
             build.verdict = checking.check(build, graph, inputs)
             if first and build.verdict.outcome == "agrees":
                 build.verdict = Verdict("repaired", f"{first}, so {', '.join(sorted(kept))} run as ATen calls")

@@ -52,7 +52,7 @@ struct Schedule : Kernels {
   std::vector<Layout> inputs, outputs;
   std::vector<Instruction> instructions;
   Owned constants, compute_numbers, as_promised, owner;
-  int64_t work, symbol_count, slot_count, frame_bytes;
+  int64_t work, symbol_count, slot_count, frame_bytes, shared, prologue;
   std::vector<char> is_given;  // by slot: whether the very tensor that came in is handed on
   mutable std::vector<std::pair<Numbers, std::vector<int64_t>>> recent;  // numbers by symbols, under Python's lock
 
@@ -63,6 +63,7 @@ struct Schedule : Kernels {
         constants(args[1]), compute_numbers(args[5]), as_promised(args[9]), owner(args[10]),
         work(PyLong_AsLongLong(args[4])), symbol_count(PyLong_AsLong(args[6])),
         slot_count(PyLong_AsLong(args[7])), frame_bytes(PyLong_AsLong(args[8])),
+        shared(PyLong_AsLong(args[11])), prologue(PyLong_AsLong(args[12])),
         is_given(slot_count) {
     auto note = [&](const std::vector<Layout>& layouts) {
       for (const Layout& each : layouts) {
@@ -219,8 +220,8 @@ class Call {
     if (unlocked_) PyEval_RestoreThread(std::exchange(unlocked_, nullptr));
   }
 
-  void run() {
-    for (const Instruction& each : schedule_.instructions) {
+  void run(size_t first = 0) {
+    for (const Instruction& each : c10::ArrayRef(schedule_.instructions).slice(first)) {
       if (each.kind == Instruction::kRun) {
         each.code(table_.data());
         if (table_[kFailed]) refuse("a kernel met a value that ATen refuses, or found no memory");

@@ -88,7 +88,7 @@ class Driver:
         text = function_source(f"numbers({', '.join(self._symbols)})", [f"return {as_tuple(numbers)}"])
         compute = run_source(text, self._title, dict(SIZE_NAMES))["numbers"] if numbers else None
         sizes = len(self._symbols), schedule.slots, schedule.frame
-        return loader.support.bind(*parts, compute, *sizes, as_promised, self)
+        return loader.support.bind(*parts, compute, *sizes, as_promised, self, schedule.shared, schedule.prologue)
 
 
 def source(schedule: Schedule, symbol_count: int) -> str:
@@ -98,29 +98,20 @@ def source(schedule: Schedule, symbol_count: int) -> str:
     lines = [f"{as_tuple([*symbols, *tensors])} = {'inputs + constants' if schedule.constants else 'inputs'}"]
     lines += ["inputs.clear()", *_taking(schedule.inputs)]
     live = {layout.slot for layout in schedule.inputs if layout.form != "opaque"}
-    if any(instruction.kind == "run" for instruction in schedule.instructions):
-        lines.append(
-            f"table, frame, _ = memory = spare.pop() if spare else new_table({SLOTS + schedule.slots + len(schedule.numbers)}, {schedule.frame})"
-        )
-        lines += (
-            [f"set_numbers(table, {SLOTS + schedule.slots}, {as_tuple(schedule.numbers)})"] if schedule.numbers else []
-        )
-        lines.append(f"is_long = {schedule.work} > {LONG}")
-        ending = ["spare.append(memory)"]
-    else:
-        ending = []
+    words = SLOTS + schedule.slots + len(schedule.numbers)
+    lines += [f"table, frame, _ = memory = spare.pop() if spare else new_table({words}, {schedule.frame})"]
+    if schedule.numbers:
+        lines.append(f"set_numbers(table, {SLOTS + schedule.slots}, {as_tuple(schedule.numbers)})")
+    lines.append(f"is_long = {schedule.work} > {LONG}")
     for index, (kind, operands, results, *_) in enumerate(schedule.instructions):
         if kind == "allocate":
             for layout in results:
-                lines.append(
-                    f"t{layout.slot} = empty({as_tuple(layout.size)}, {as_tuple(layout.stride)}, {graphs.dtype_of(layout)})"
-                )
+                lines.append(f"t{layout.slot} = empty({_described(layout)})")
                 lines.append(f"p{layout.slot} = t{layout.slot}.data_ptr()")
         elif kind == "run":
-            pointers = [f"p{slot}" if slot in live else "0" for slot in range(max(live, default=0) + 1)]
-            lines.append(
-                f"pack('{SLOTS + len(pointers)}Q', table, 0, 0, thread.has_team, frame, {', '.join(pointers)})"
-            )
+            pointers = [f"p{slot}" if slot in live else "0" for slot in range(max(live, default=-1) + 1)]
+            start = ["0", "thread.has_team", "frame", *pointers]
+            lines.append(f"pack('{len(start)}Q', table, 0, {', '.join(start)})")
             lines += [f"code{index}[is_long](table)", f"if table[{FAILED}] or table[{HAS_TEAM}]: after(table)"]
         elif kind == "call":
             given = ", ".join([*symbols, *map(_tensor, operands)])
@@ -133,7 +124,7 @@ def source(schedule: Schedule, symbol_count: int) -> str:
             live -= {layout.slot for layout in operands}
         live |= {layout.slot for layout in results if layout.form != "opaque"}
     outputs = as_tuple(layout and _tensor(layout) for layout in schedule.outputs)
-    return function_source("kernels(inputs)", [*lines, *ending, f"return {outputs}"])
+    return function_source("kernels(inputs)", [*lines, "spare.append(memory)", f"return {outputs}"])
 
 
 def _described(layout: Layout) -> str:
@@ -142,8 +133,8 @@ def _described(layout: Layout) -> str:
 
 def _taking(layouts: Iterable[Layout]) -> Iterator[str]:
     for layout in (layout for layout in layouts if layout.form != "opaque"):
-        terms = [f"({n} - 1) * ({step})" for n, step in zip(layout.size, layout.stride)]
-        yield f"m{layout.slot}, p{layout.slot} = take(t{layout.slot}, {_described(layout)}, {' + '.join(['1', *terms])})"
+        extent = " + ".join(["1", *(f"({n} - 1) * ({step})" for n, step in zip(layout.size, layout.stride))])
+        yield f"m{layout.slot}, p{layout.slot} = take(t{layout.slot}, {_described(layout)}, {extent})"
 
 
 def _tensor(layout: Layout) -> str:
@@ -152,7 +143,7 @@ def _tensor(layout: Layout) -> str:
     return f"view(t{layout.slot}, {as_tuple(layout.size)}, {as_tuple(layout.stride)}, {layout.offset})"
 
 
-def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, extent: int) -> tuple[Any, int]:
+def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, extent: int) -> tuple[Any, Any]:
     """Checks a tensor that kernels will read. Its storage is held, since another thread may give it new memory."""
     if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu or tensor.is_neg() or torch_api.is_zero_tensor(tensor):
         raise RuntimeError("an input is not a plain dense tensor on the CPU")

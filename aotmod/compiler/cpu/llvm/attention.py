@@ -37,8 +37,10 @@ class _Blocks:
         self.results = [matrices_of(view, table) for view in p.results]
         *self.heads, self.length, self.features = map(table.number, p.query.size)
         self.key_count, self.is_worth_threads = table.number(p.key.size[3]), table.number(p.work) > WORTH_THREADS
-        self.lanes, self.scale = lanes_of(self.dtype), table.number(p.scale) if isinstance(p.scale, Real) else p.scale
-        self.scale = elements.cast(self.scale, torch.float64, self.dtype) if isinstance(p.scale, Real) else self.scale
+        self.lanes = lanes_of(self.dtype)
+        self.scale = (
+            elements.cast(table.number(p.scale), torch.float64, self.dtype) if isinstance(p.scale, Real) else p.scale
+        )
         bounded = lambda size, most: min(size, most) if isinstance(size, int) else most
         self.width = ceil_div(bounded(self.length, QUERIES), self.lanes) * self.lanes
         self.height = bounded(self.key_count, KEYS)

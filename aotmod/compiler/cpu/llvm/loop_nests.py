@@ -22,11 +22,14 @@ MAX_FLOAT_TERMS = 256  # in one lane of a float32 sum. A longer sum is taken in 
 Indices = dict[int, Int]  # by dimension
 
 
-def vectors(start: Int, stop: Int, lanes: int, length: Int) -> Iterator[tuple[Int, Int]]:
-    """Where each vector of a range begins, and how many elements are left. Only a row's last vector can be partial."""
+def vectors(start: Int, stop: Int, lanes: int, length: Int, is_short: bool = False) -> Iterator[tuple[Int, Int]]:
+    """Where each vector of a range begins, and how many elements are left. Only a row's last vector can be partial.
+
+    A short row has a mask on every vector, which halves its code.
+    """
     if isinstance(length, int) and length % lanes == 0:
         yield from ((index, lanes) for index in loop(start, stop, lanes))
-    elif target.get().has_masks:
+    elif target.get().has_masks and (is_short or (isinstance(length, int) and length < 4 * lanes)):
         yield from ((index, length - index) for index in loop(start, stop, lanes))
     else:
         whole = length // lanes * lanes

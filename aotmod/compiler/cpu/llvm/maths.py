@@ -94,7 +94,7 @@ def erf(x: Value) -> Value:
 
 
 def library(name: str, *operands: Value) -> Value:
-    """Sleef's function, a register at a time. Scalars, and vectors that it has no function for, take the C library's."""
+    """Sleef's function, a register at a time, or where there is none the C library's, an element at a time."""
     args = alike(*operands)
     kind, lanes = args[0].kind, args[0].lanes
     width = target.get().vector_bytes // (4 if kind == "float" else 8)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..expressions import opmath
-from ..primitives import View
+from ..primitives import Transpose, View
 from . import elements
-from .control import either, function, loop, target
-from .loop_nests import vectors
+from .control import coordinates, either, function, loop, parallel, target
+from .loop_nests import GRAIN, vectors
 from .table import Table
-from .values import Int, Value, as_value, shuffle, smaller
+from .values import Int, Value, as_value, ceil_div, shuffle, smaller
 
+BAND = 64  # rows that a thread transposes at a time
 PAIRS = torch.int32  # the dtype of a matrix whose elements are each two neighbouring bfloat16
 
 
@@ -60,9 +62,9 @@ class Matrix(NamedTuple):
         value = elements.rounded(value, self.dtype) if rounds else value
         elements.store(self.at(row, column), self.dtype, value, lanes_of(self.dtype), count, self.column_stride)
 
-    def vectors(self) -> Iterator[tuple[Int, Int]]:
+    def vectors(self, is_short: bool = True) -> Iterator[tuple[Int, Int]]:
         """Those of a row."""
-        return vectors(0, self.columns, lanes_of(self.dtype), self.columns)
+        return vectors(0, self.columns, lanes_of(self.dtype), self.columns, is_short)
 
 
 def steps(view: View) -> tuple[Int, Int]:
@@ -94,6 +96,17 @@ def transposed(square: Sequence[Value]) -> list[Value]:
     return rows
 
 
+def emit_transpose(p: Transpose, table: Table) -> None:
+    to, source = (matrices_of(view, table) for view in (p.results[0], p.source))
+    *batch, rows, _ = map(table.number, p.source.size)
+    bands = [*batch, ceil_div(rows, BAND)]
+    for begin, end in parallel(table.state, math.prod(bands), table.number(p.work) > GRAIN):
+        for task in loop(begin, end):
+            *indices, band = coordinates(task, bands)
+            part = band * BAND, smaller(rows - band * BAND, BAND)
+            assign(to(indices).row_range(*part), source(indices).row_range(*part))
+
+
 def assign(to: Matrix, source: Matrix) -> None:
     if not is_one(to.column_stride) and is_one(to.row_stride):
         to, source = to.transposed(), source.transposed()
@@ -104,7 +117,7 @@ def assign(to: Matrix, source: Matrix) -> None:
 @function
 def _assign_by_rows(to: Matrix, source: Matrix) -> None:
     for row in loop(0, to.rows):
-        for column, count in to.vectors():
+        for column, count in to.vectors(is_short=False):
             to.store(row, column, source.load(row, column, count), count)
 
 

@@ -34,7 +34,7 @@ def _multiply_add(a: Value, b: Value, total: Value) -> Value:
         halves = (convert("bitcast", splat(each, total.lanes), "bfloat", 2 * total.lanes) for each in (a, b))
         return call("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, total, *halves)
     for half in (lambda pairs: pairs << 16, lambda pairs: pairs & 0xFFFF0000):  # a bfloat16 is the top of a float
-        total = fma(*(convert("bitcast", half(each), "float") for each in (a, b)), total)
+        total = fma(convert("bitcast", half(a), "float"), convert("bitcast", half(b), "float"), total)
     return total
 
 
@@ -103,7 +103,7 @@ def _totals(vectors: Sequence[Value]) -> Value:
 
 @function
 def by_dots(c: Matrix, a: Matrix, b: Matrix, start: Matrix | None, height: int) -> None:
-    """``c = a @ b + start`` for a few rows, ``height`` at a time, where the rows of ``a`` and columns of ``b`` are dense.
+    """``c = a @ b + start`` for a few rows, ``height`` at a time. Both operands are dense along the sum.
 
     The columns are read in streams that lie far apart. The CPU's prefetcher follows each, which makes memory up to
     half as fast again as for neighbouring columns.

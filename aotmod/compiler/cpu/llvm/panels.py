@@ -26,12 +26,12 @@ class Operands(NamedTuple):
     places: Value | None = None
 
     def row_range(self, first: Int, count: Int) -> Operands:
-        c, a, start = (each and each.row_range(first, count) for each in (self.c, self.a, self.start))
-        return Operands(c, a, self.b, start, self.places)  # type: ignore[arg-type]
+        c, a = self.c.row_range(first, count), self.a.row_range(first, count)
+        return self._replace(c=c, a=a, start=self.start and self.start.row_range(first, count))
 
     def column_range(self, first: Int, count: Int) -> Operands:
-        c, b, start = (each and each.column_range(first, count) for each in (self.c, self.b, self.start))
-        return Operands(c, self.a, b, start, self.places)  # type: ignore[arg-type]
+        c, b = self.c.column_range(first, count), self.b.column_range(first, count)
+        return self._replace(c=c, b=b, start=self.start and self.start.column_range(first, count))
 
 
 def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
@@ -50,15 +50,13 @@ def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
 def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, ahead: Ahead | None = None) -> None:
     """It is as wide as the tile, unless it is the last of a row of this ``length``."""
     lanes = lanes_of(p.b.dtype)
-    c, a, b, start = (each and each.general()._replace(rows=0, columns=0) for each in p[:4])  # type: ignore[union-attr]
+    c, a, b = (each.general()._replace(rows=0, columns=0) for each in (p.c, p.a, p.b))
+    start = p.start and p.start.general()._replace(rows=0, columns=0)
 
     def run(vectors: int, columns: Int) -> None:
-        sizes = dict(
-            rows=as_value(p.c.rows),
-            columns=columns if isinstance(columns, int) and columns % lanes == 0 else as_value(columns),
-        )
-        operands = c._replace(**sizes), a._replace(columns=as_value(p.a.columns)), b, start  # type: ignore[union-attr]
-        by_tiles(*operands, adds, Tile(tile.rows, vectors), p.places, ahead)
+        columns = columns if isinstance(columns, int) and columns % lanes == 0 else as_value(columns)
+        sized = c._replace(rows=as_value(p.c.rows), columns=columns), a._replace(columns=as_value(p.a.columns))
+        by_tiles(*sized, b, start, adds, Tile(tile.rows, vectors), p.places, ahead)
 
     width = tile.vectors * lanes
     if isinstance(length, int):

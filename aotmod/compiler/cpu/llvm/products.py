@@ -80,17 +80,19 @@ def _has_pairs(p: Product) -> bool:
 
 def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
     sizes = list(map(table.number, p.results[0].size[:-2]))
-    parts = [view and matrices_of(view, table) for view in (p.results[0], p.a, p.b, p.start)]
+    c_at, a_at, b_at = (matrices_of(view, table) for view in (p.results[0], p.a, p.b))
+    start_at = matrices_of(p.start, table) if p.start else None
     places = table.pointer(p.places.buffer, p.places.offset) if p.places else None
 
     def paired(m: Matrix) -> Matrix:
         return Matrix(m.data, PAIRS, m.rows, m.columns // 2, m.row_stride // 2)
 
     def batch(index: Int) -> Operands:
-        c, a, b, start = (part and part(coordinates(index, sizes)) for part in parts)
+        indices = coordinates(index, sizes)
+        a, b = a_at(indices), b_at(indices)
         if may_pair and _has_pairs(p):
-            a, b = paired(a), paired(b.transposed()).transposed()  # type: ignore[arg-type, union-attr]
-        return Operands(c, a, b, start, places)  # type: ignore[arg-type]
+            a, b = paired(a), paired(b.transposed()).transposed()
+        return Operands(c_at(indices), a, b, start_at(indices) if start_at else None, places)
 
     return batch
 
@@ -112,7 +114,7 @@ def _emit_dots(batch: Batch, count: Int, is_worth_threads: Bool, state: Value) -
     height = min(4 if not isinstance(c.rows, int) or c.rows not in (1, 2, 5, 6) else min(c.rows, 2), lanes_of(b.dtype))
     for index, begin, end in _shares(count, c.columns, 16, is_worth_threads, state):
         part = batch(index).column_range(begin, end - begin)
-        by_dots(*(each and each.general() for each in part[:4]), height)  # type: ignore[union-attr]
+        by_dots(*(each and each.general() for each in part[:4]), height)
 
 
 def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, state: Value) -> None:
@@ -147,7 +149,7 @@ def _blas_of(p: Product, table: Table) -> tuple[Bool, Batch] | None:
     if not _gemm(p.a.dtype) or not address_of(_gemm(p.a.dtype)):
         return None
     batch, fits = _batches(p, table, may_pair=False), True
-    for m in (_row_major(m) for m in batch(0)[:3]):  # type: ignore[arg-type]
+    for m in (_row_major(m) for m in batch(0)[:3]):
         fits &= (m.row_stride >= m.columns) & (larger(m.rows, m.row_stride) < 2**31)
     return fits, batch
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextvars
 import struct
 from collections.abc import Sequence
-from typing import Any, Union
+from typing import Any
 
 FLOAT_KINDS = {"half": "f16", "float": "f32", "double": "f64"}  # with the suffix of their intrinsics
 
@@ -97,7 +97,7 @@ class Value:
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
 
-Operand = Union[Value, int, float]
+Operand = Value | int | float
 Int = Any  # an int where it is known as the code is written, and otherwise a Value
 Bool = Any  # likewise
 

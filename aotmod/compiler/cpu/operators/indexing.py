@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,8 +102,8 @@ def _scatter_elements(t: Translator, out: View, x: View, dim: int, indices: View
     _scatter(t, out, x, places, _corner(t, source, indices), adds)
 
 
-rule("scatter.src")(lambda *args: _scatter_elements(*args, adds=False))
-rule("scatter_add")(lambda *args: _scatter_elements(*args, adds=True))
+rule("scatter.src")(functools.partial(_scatter_elements, adds=False))
+rule("scatter_add")(functools.partial(_scatter_elements, adds=True))
 
 
 def _advanced(t: Translator, x: View, indices: list[View | None]) -> tuple[View, Expr]:

@@ -12,6 +12,8 @@ from ..expressions import FLOATS, HALVES, Real, apply, opmath, where
 from ..primitives import Attention, Product, View
 from .translator import Translator, require, require_same_dtype, rule
 
+MAX_TURNED = 1 << 16  # elements of a weight that a loop transposes
+
 
 def leave_to_libraries(t: Translator, dtype: torch.dtype, work: Size) -> None:
     """oneDNN is ahead on large products of 16-bit floats, where it has instructions for them that we do not use."""
@@ -26,6 +28,8 @@ def _product(t: Translator, out: View, a: View, b: View, start: View | None = No
         is_linear = a.stride[-1] == b.stride[-2] == 1 and not t.target.has_matrix_unit
         if not (is_linear and t.target.is_x86):
             leave_to_libraries(t, a.dtype, product(out.size) * a.size[-1])
+    if b.buffer in t.invariant and b.stride[-1] != 1 and b.dtype not in HALVES and hint(product(b.size)) <= MAX_TURNED:
+        b = t.copy(t.temporary(b.size, b.dtype), b)  # tiles are faster along its rows, and all steps share this copy
     t.primitives.append(Product([out], a, b, start and t.expand(start, out.size)))
     return out
 

@@ -57,6 +57,7 @@ class Translator:
         self.target = target
         self.primitives: list[Primitive] = []
         self.guards: list[str] = []
+        self.invariant: set[Buffer] = set()  # the inputs that every step of a loop shares
 
     def assume_equal(self, a: Size, b: Size) -> None:
         require(hint(a) == hint(b))
