@@ -17,7 +17,7 @@ from .llvm.products import emit_product
 from .llvm.table import Table
 from .llvm.values import Value
 from .memory import MAX_SMALL, Block, MemoryPlan
-from .primitives import Attention, Call, Loop, Primitive, Product, Transpose, View
+from .primitives import Attention, Buffer, Call, Loop, Primitive, Product, Transpose, View
 from .translation import Translation
 
 
