@@ -12,6 +12,7 @@ import torch
 
 from ..options import Options
 from ..plan import wording
+from ..plan.collector import collector_paused
 from ..plan.constants import digest
 from ..plan.errors import Fallback
 from ..plan.model import Computation, Plan
@@ -120,6 +121,7 @@ class Finder:
         variant.fallback = fallback
         variant.attach(None, functools.partial(self._eagerly, variant))
 
+    @collector_paused()
     def _trace(self, callee: Callee, call: Call) -> tuple[Variant, Exception | None]:
         tracer, owner = process.compiler("trace.tracer"), call.owner
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]

@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from ..plan.collector import long_lived
+
 FORK_WAITS = 20  # seconds at most, for another thread's miss
 
 log = logging.getLogger("aotmod")
@@ -77,8 +79,10 @@ def users_frame() -> tuple[Any, int]:
 
 
 def compiler(name: str) -> Any:
+    path = f"aotmod.compiler.{name}"
     try:
-        return importlib.import_module(f"aotmod.compiler.{name}")
+        with contextlib.nullcontext() if path in sys.modules else long_lived():
+            return importlib.import_module(path)
     except (ImportError, AttributeError) as error:
         raise UnsupportedTorch(str(error)) from error
 

@@ -1,5 +1,8 @@
-"""A whole model's plan is tens of thousands of small objects. Making them would set off a collection of the whole heap,
-which takes as long as the rest of a warm start and frees none of them."""
+"""Keeps Python's garbage collector from searching objects of which hardly any are garbage.
+
+A whole model's plan is tens of thousands of small objects, and the compiler's imports are hundreds of thousands. Making
+them would set off collections of the whole heap, which take as long as the rest of a warm start, or a third of a trace.
+"""
 
 from __future__ import annotations
 
@@ -17,3 +20,13 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def long_lived() -> Iterator[None]:
+    """What the block makes goes straight to the oldest generation, unsearched."""
+    with collector_paused():
+        yield
+        if not gc.get_freeze_count():  # or it would thaw what the program has frozen
+            gc.freeze()
+            gc.unfreeze()

@@ -13,8 +13,8 @@ from ...runtime.run.layout import is_dense, memory_order
 from ...runtime.source import symbol_names
 from ..torch_api import fx, symbolic
 from ..torch_api.symbolic import Symbols
-from . import portable, sealing
-from .updates import ExactUpdates
+from . import portable
+from .joint import record_joint
 
 
 class Captured(NamedTuple):
@@ -40,20 +40,12 @@ def capture(
 
     Dense outputs then also keep eager's strides.
     """
-    count = len(symbols.values)
-    effects = sealing.KeepEffects()
-
-    def run(*args: Any) -> tuple[torch.Tensor, ...]:
-        effects.symbols = args[:count]
-        return tuple(function(*args[count:]))
-
-    with effects, ExactUpdates():
-        module, differentiable = fx.export_joint(run, [*symbols.values, *inputs], symbols)
-    placeholders = module.graph.find_nodes(op="placeholder")[count:]
+    module, differentiable = record_joint(function, inputs, symbols)
+    placeholders = module.graph.find_nodes(op="placeholder")[len(symbols.values) :]
     primals, tangents = placeholders[: len(inputs)], placeholders[len(inputs) :]
     results = fx.outputs_of(module)
-    output_count = len(results) - (count + len(inputs) if tangents else 0)
-    gradients = results[output_count + count :]
+    output_count = len(results) - (len(inputs) if tangents else 0)
+    gradients = results[output_count:]
     live = portable.live_nodes(module, results)
 
     kept = primals
@@ -76,8 +68,6 @@ def capture(
         _keep_layout(graph, index, output.meta["val"])
 
     updates = [node for node in live if node.target is torch.ops.aten.copy_.default]
-    if tangents and any(map(fx.in_backward, updates)):
-        raise NotImplementedError("a custom backward updates a tensor in place")
     if any(getattr(node, "meta", {}).get("val") is not None and node.meta["val"].is_sparse for node in gradients):
         raise NotImplementedError("a gradient is sparse")
     mutated = sorted({kept.index(node.args[0]) for node in updates})

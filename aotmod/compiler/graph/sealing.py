@@ -97,20 +97,3 @@ def call(
     operands = inner.operands(outputs)
     results = dict(zip(present, order(CALL, *operands) if order else CALL(*operands)))
     return results[0] if is_single else type(example)(map(results.get, range(len(examples))))
-
-
-class KeepEffects(fx.DispatchMode):
-    """Seals each operator that returns nothing, wherever it is called from."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.symbols: Sequence[Any] = ()
-        self._serial = itertools.count()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not fx.would_be_dropped(func):
-            return func(*args, **(kwargs or {}))
-        inner = Sealed(func, args, kwargs or {}, self.symbols)
-        EFFECT(*inner.operands([], next(self._serial)))  # equal calls stay two

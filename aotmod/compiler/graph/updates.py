@@ -1,74 +1,96 @@
-"""Makes the updates that torch would scatter back wrongly, when it turns each into a new tensor."""
+"""How the new value of a view becomes the new value of the tensor that it was taken from."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.torch_api import pytree
+from ...runtime.run.layout import is_dense
 from ..torch_api import fx, symbolic
 
 aten = torch.ops.aten
-# torch scatters through the first by summing differences, and through the second with zeros between the windows.
-_LOSSY = aten.expand.default, aten.unfold.default
-_STRIDED = aten.as_strided.default
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
+    """One view. ``args`` come after the tensor that it is taken from."""
+
     op: Any
-    args: Sequence[Any]  # after the first
+    args: Sequence[Any]
     kwargs: dict[str, Any]
-    part: int  # which of its results is taken
-    result: torch.Tensor
 
-    def take(self, tensor: torch.Tensor, op: Any = None) -> torch.Tensor:
-        return pytree.tree_leaves((op or self.op)(tensor, *self.args, **self.kwargs))[self.part]
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.op(tensor, *self.args, **self.kwargs)
 
 
-class _View(NamedTuple):
-    base: torch.Tensor
-    steps: list[_Step]  # the first is one that may repeat an element
+def steps_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], views: Sequence[torch.Tensor]) -> list[Step]:
+    """For each result of an operator that gives views, a step that gives that one alone."""
+    if op is aten.unbind.int:
+        dim = fx.arguments_by_name(op, args, kwargs)["dim"]
+        return [Step(aten.select.int, (dim, index), {}) for index in range(len(views))]
+    if op in (aten.split.Tensor, aten.split_with_sizes.default):
+        dim = fx.arguments_by_name(op, args, kwargs)["dim"]
+        edges = itertools.accumulate((view.shape[dim] for view in views), initial=0)
+        return [Step(aten.slice.Tensor, (dim, *span), {}) for span in itertools.pairwise(edges)]
+    if len(views) != 1:
+        raise NotImplementedError(f"a graph cannot follow the views that {op} gives")
+    return [Step(op, args[1:], kwargs)]
 
 
-class ExactUpdates(fx.DispatchMode):
-    """Follows views from `expand`, `unfold` and `as_strided`, and writes to them by indexing their base.
-
-    It works below autograd, so the gradients are eager's.
-    """
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._views: dict[int, _View] = {}  # by id
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, fx.Operator):
-            return func(*args, **kwargs)
-        if fx.is_view(func) or torch.Tag.inplace_view in func.tags:
-            return self._follow(func, args, kwargs)
-        written = map(id, pytree.tree_leaves(fx.updated_values(func, args, kwargs)))
-        views = {key: self._views[key] for key in written if key in self._views and _is_misplaced(self._views[key])}
-        return _update(views, func, args, kwargs) if views else func(*args, **kwargs)
-
-    def _follow(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        if id(args[0]) in self._views or op in (*_LOSSY, _STRIDED):
-            base, steps = self._views.get(id(args[0])) or (aten.alias(args[0]), [])  # it may yet be reshaped in place
-            for part, view in enumerate(pytree.tree_leaves(result)):
-                self._views[id(view)] = _View(base, [*steps, _Step(op, args[1:], kwargs, part, view)])
-        return result
+def _scatter(op: Any) -> Callable[..., torch.Tensor]:
+    return lambda step, base, new: op(base, new, *step.args, **step.kwargs)
 
 
-def _is_misplaced(view: _View) -> bool:
-    return any(step.op in _LOSSY for step in view.steps) or _may_repeat(view.steps[0].result)
+def _unpermute(step: Step, base: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    order = [dim % base.dim() for dim in step.args[0]]
+    return new.permute([order.index(dim) for dim in range(base.dim())])
 
 
-def _may_repeat(view: torch.Tensor) -> bool:
+def _scatter_strided(step: Step, base: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    view = step.take(base)
+    start = view.storage_offset() - base.storage_offset()
+    end = start + sum(stride * (size - 1) for size, stride in zip(view.shape, view.stride()))
+    if not is_dense(*map(symbolic.hints, (base.shape, base.stride()))) or start < 0 or end >= base.numel():
+        raise NotImplementedError("it updates a view that as_strided has made of another view")
+    return aten.as_strided_scatter.default(base, new, *step.args, **step.kwargs)
+
+
+_RESHAPES = aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.unsqueeze.default
+_SQUEEZES = aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims
+_INVERSES: dict[Any, Callable[[Step, torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    **dict.fromkeys((aten.alias.default, aten.detach.default), lambda step, base, new: new),
+    **dict.fromkeys((*_RESHAPES, *_SQUEEZES), lambda step, base, new: new.reshape(base.shape)),
+    **dict.fromkeys((aten.t.default, aten.transpose.int), lambda step, base, new: step.take(new)),
+    aten.permute.default: _unpermute,
+    aten.select.int: _scatter(aten.select_scatter.default),
+    aten.slice.Tensor: _scatter(aten.slice_scatter.default),
+    aten.diagonal.default: _scatter(aten.diagonal_scatter.default),
+    aten.as_strided.default: _scatter_strided,
+    aten.view.dtype: lambda step, base, new: new.contiguous().view(base.dtype),
+    aten.view_as_real.default: lambda step, base, new: torch.view_as_complex(new.contiguous()),
+    aten.view_as_complex.default: lambda step, base, new: torch.view_as_real(new),
+    aten._conj.default: lambda step, base, new: aten._conj_physical.default(new),
+    aten._neg_view.default: lambda step, base, new: new.neg(),
+}
+
+
+def scatter(step: Step, base: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """The base, with ``new`` in place of its view. The result may have any strides."""
+    if step.op not in _INVERSES:
+        raise NotImplementedError(f"it updates a view that {step.op} has made")
+    return _INVERSES[step.op](step, base, new)
+
+
+def has_no_inverse(step: Step, view: torch.Tensor) -> bool:
+    """Whether the view may hold an element of its base twice."""
+    is_strided = step.op is aten.as_strided.default
+    return step.op in (aten.expand.default, aten.unfold.default) or (is_strided and may_repeat(view))
+
+
+def may_repeat(view: torch.Tensor) -> bool:
     """Whether two of its elements may be one. The comparisons leave guards."""
     reach = 0
     for stride, size in sorted(zip(view.stride(), view.shape), key=symbolic.hints):
@@ -78,36 +100,17 @@ def _may_repeat(view: torch.Tensor) -> bool:
     return False
 
 
-def _update(views: dict[int, _View], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The operator works on a copy of each view, taken before any step that reads the elements in another way."""
-    targets, writes = {}, []
-    for key, (base, steps) in views.items():
-        count = next((i for i, step in enumerate(steps) if _reading(step.result) != _reading(base)), len(steps))
-        copied = steps[count - 1].result
-        is_fill = op in (aten.fill_.Scalar, aten.zero_.default) or (op is aten.fill_.Tensor and all(copied.stride()))
-        if (steps[count:] or not is_fill) and _may_repeat(copied):
-            raise NotImplementedError("it updates a view that overlaps itself")
-        targets[key] = copied.clone()
-        writes.append((base.unsqueeze(0), _index(base, steps[:count]), targets[key]))
-        for step in steps[count:]:
-            targets[key] = step.take(targets[key])
-    args, kwargs = pytree.tree_map(lambda value: targets.get(id(value), value), (args, kwargs))
-    result = op(*args, **kwargs)
-    for base, index, values in writes:
-        base.index_put_(index, values)
-    originals = {id(target): views[key].steps[-1].result for key, target in targets.items()}
-    return pytree.tree_map(lambda value: originals.get(id(value), value), result)
+def is_fill(op: Any, view: torch.Tensor) -> bool:
+    """Whether eager gives all elements one value, however often the view repeats them."""
+    return op in (aten.fill_.Scalar, aten.zero_.default) or (op is aten.fill_.Tensor and all(view.stride()))
 
 
-def _reading(tensor: torch.Tensor) -> Any:
-    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-
-def _index(base: torch.Tensor, steps: list[_Step]) -> tuple[torch.Tensor, ...]:
-    """Where each element of the view is in the base, with a dimension added for a base that has none."""
+def scatter_by_index(steps: Sequence[Step], base: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """As ``scatter``, for a view that is several steps away, of which the first has no inverse."""
     places, shape = torch.arange(base.numel(), device=base.device).view(base.shape), (1, *base.shape)
-    for step in steps:
-        if step.op is _STRIDED and (step is not steps[0] or not base.is_contiguous() or base.storage_offset()):
+    for index, step in enumerate(steps):
+        if step.op is aten.as_strided.default and (index or not base.is_contiguous() or base.storage_offset()):
             raise NotImplementedError("it updates a view that as_strided has made of another view")
-        places = step.take(places, aten.reshape if step.op is aten.view.default else None)
-    return tuple(places // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+        places = places.reshape(*step.args) if step.op is aten.view.default else step.take(places)
+    indices = [places // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+    return base.unsqueeze(0).index_put(indices, new).squeeze(0)  # the added dimension is for a base that has none

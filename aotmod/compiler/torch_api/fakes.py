@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,6 +17,7 @@ FakeTensor = fake_tensor.FakeTensor
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 SIZED_BY_VALUE = fake_tensor.DynamicOutputShapeException
 READERS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+DEVICE = torch.ops.prim.device.default  # C++ asks this of a fake several times for each operator
 NO_KERNEL = fake_tensor.UnsupportedOperatorException
 PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
@@ -34,7 +36,18 @@ def without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(caching)
 
 
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """A backward runs in this thread, and nothing but autograd keeps what it saves."""
+    with torch.autograd.set_multithreading_enabled(False), without_saving_hooks(), without_autocast_cache():
+        yield
+
+
 class QuietMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off during a trace, and turning it off again for each operator is slow
+
     @classmethod
     def is_infra_mode(cls) -> bool:
         return True  # any other kind of mode raises a flag that stops torch.compile in all threads
@@ -48,6 +61,8 @@ class Counting(QuietMode):
         self._add, self._before = add, before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is DEVICE:
+            return device_of(args[0])
         self._before(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
         if func is not torch.ops.aten.detach.default:
@@ -59,6 +74,16 @@ class Counting(QuietMode):
 def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], edges: Sequence[Any]) -> None:
     engine = torch.autograd.Variable._execution_engine
     engine.run_backward(tuple(outputs), tuple(gradients), True, False, tuple(edges), True, accumulate_grad=False)
+
+
+def device_of(fake: Any) -> torch.device:
+    return fake.fake_device
+
+
+def gradient_for(output: torch.Tensor) -> torch.Tensor:
+    """It is contiguous, or channels-last if the output is."""
+    layout = suggest_memory_format(output)
+    return torch.empty(output.shape, dtype=output.dtype, device=output.device, memory_format=layout)
 
 
 def is_constant(fake: Any) -> bool:
@@ -115,6 +140,12 @@ def without_saving_hooks() -> Iterator[None]:
 
 def forget_value(fake: Any) -> None:
     fake.constant = None
+
+
+def forget_values(fake: Any) -> None:
+    """Its own, and those of all that share its memory."""
+    if fake.constant is not None:
+        fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
 
 def swap(fake: torch.Tensor, other: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Recording, exporting and partitioning FX graphs."""
+"""Recording and partitioning FX graphs."""
 
 from __future__ import annotations
 
@@ -7,18 +7,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
 import torch.fx
 import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from . import resizing
-from .symbolic import Symbols
+from .fakes import QuietMode
 
 Operator = torch._ops.OpOverload
 OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
@@ -32,13 +29,25 @@ DispatchMode = TorchDispatchMode
 FakeMode = FakeTensorMode
 
 
+class GraphMode(QuietMode):
+    """A mode that records a graph."""
+
+    graph: torch.fx.Graph
+
+
+def module_of(graph: torch.fx.Graph, constants: dict[str, torch.Tensor]) -> torch.fx.GraphModule:
+    """Its code is generated only if it is called."""
+    return _LazyGraphModule(constants, graph)
+
+
 def outputs_of(module: torch.fx.GraphModule) -> list[Any]:
     return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def graph_being_recorded() -> Any:
-    mode = proxy_tensor.get_proxy_mode()
-    return mode and mode.tracer.graph
+    if mode := proxy_tensor.get_proxy_mode():
+        return mode.tracer.graph
+    return next((each.graph for each in _get_current_dispatch_mode_stack() if isinstance(each, GraphMode)), None)
 
 
 def node_name(tensor: torch.Tensor) -> str:
@@ -60,29 +69,10 @@ def tagging(tags: Collection[str]) -> Iterator[None]:
         node.meta.setdefault("aotmod", set()).update(tags)
 
 
-def export_joint(function: Callable[..., Any], inputs: Sequence[Any], symbols: Symbols) -> tuple[Any, list[int]]:
-    """The functional graph of a function and, if any output needs one, of its backward. Runs the function twice.
-
-    Also returns the positions of the differentiable outputs.
-    """
-
-    class Root(torch.nn.Module):
-        def forward(self, *args: Any) -> Any:
-            return function(*args)
-
-    settings = {"backward_pass_autocast": "off", "guess_tangent_strides_as_outputs": False}
-    with symbols.compiling(), torch._functorch.config.patch(settings), contextlib.ExitStack() as stack:
-        stack.enter_context(resizing.kept_whole())
-        joint = aot_export_joint_with_descriptors(stack, Root(), tuple(inputs), keep_inference_input_mutations=True)
-    facts = joint._aot_state.fw_metadata
-    if facts.num_mutated_inp_runtime_indices or facts.num_intermediate_bases or facts.tokens:
-        raise NotImplementedError("its updates or outputs have no place in one graph")
-    tangents = joint.graph_module.graph.find_nodes(op="placeholder")[len(inputs) :]
-    return joint.graph_module, [node.meta["desc"].output.idx for node in tangents]
-
-
 def partition(module: torch.fx.GraphModule, output_count: int, optimise: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Split a joint graph by functorch's min-cut."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
     for node in module.graph.nodes:
         if "recompute" in node.meta.get("aotmod", ()):
             node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,7 +1,7 @@
 """Keeps torch's tracers from changing the whole process while they work for aotmod.
 
-To record a graph, FX replaces ``nn.Module.__call__`` and ``__getattr__``, and raises a global flag. AOTAutograd and
-Inductor rewind the random generators, and with them what other threads have drawn, and start CUDA to do so.
+To record a graph, FX replaces ``nn.Module.__call__`` and ``__getattr__``, and raises a global flag. Inductor
+rewinds the random generators, and with them what other threads have drawn, and starts CUDA to do so.
 aotmod's graphs call no modules and draw nothing while they are recorded, so it needs none of this. For any other
 caller, the overrides here only pass through.
 """
@@ -20,7 +20,6 @@ from typing import Any
 import torch
 from torch._dynamo import utils
 from torch._dynamo.utils import preserve_rng_state
-from torch._functorch import aot_autograd
 from torch._subclasses import fake_tensor
 from torch.fx import _symbolic_trace
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
@@ -76,5 +75,5 @@ def _preserve_rng_state(*args: Any, **kwargs: Any) -> Any:
 
 
 PythonKeyTracer.trace = _trace  # type: ignore[assignment]
-aot_autograd.preserve_rng_state = utils.preserve_rng_state = _preserve_rng_state
+utils.preserve_rng_state = _preserve_rng_state
 logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _ours.get())  # eager will raise the user's error

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._prims_common import infer_size
 
 from .isolation import is_ours
 
@@ -31,6 +32,14 @@ def _grouped_product(torchs: Any, a: torch.Tensor, b: torch.Tensor, *args: Any, 
 def _dropout(torchs: Any, input: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
     """When it drops nothing, an update of its result must reach its input."""
     return input if is_ours() and not (train and p != 0) else torchs(input, p, train)
+
+
+@torch.ops.aten.view.default.py_impl(DispatchKey.ZeroTensor)
+def _view_of_zeros(zeros: torch.Tensor, size: Any) -> torch.Tensor:
+    """For the zeros of forward-mode differentiation. torch's own would give a meta tensor that is no fake."""
+    if not is_ours():
+        return torch.ops.aten.view.default._op_dk(DispatchKey.ZeroTensor, zeros, size)
+    return torch._efficientzerotensor(infer_size(size, zeros.numel()), dtype=zeros.dtype, device=zeros.device)
 
 
 _replace(torch.ops.aten._grouped_mm.default, _grouped_product, DispatchKey.Meta)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,23 +18,31 @@ from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.interp import sympy_interp
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from . import kernels  # noqa: F401
+from .fake_mode import FakeMode
 from .isolation import isolated, keep_forks_usable
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-class _PythonArithmetic(PythonReferenceAnalysis):
-    """torch's own leaves these two to sympy."""
-
-    int_truediv = staticmethod(operator.truediv)
-    trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+# By the name that torch gives to each of sympy's functions.
+_ARITHMETIC = {
+    **{
+        name: getattr(operator, name)
+        for name in "add mul floordiv mod truediv pow abs eq ne lt le gt ge and_ or_".split()
+    },
+    **{name: getattr(torch, f"_sym_{name}") for name in "sqrt log2 cos sin tan cosh sinh tanh acos asin atan".split()},
+    **{"python_mod": operator.mod, "int_truediv": operator.truediv, "pow_by_natural": operator.pow},
+    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
+    **{"minimum": torch.sym_min, "maximum": torch.sym_max, "not_": torch.sym_not, "to_dtype": torch.sym_float},
+    **{"floor_to_int": math.floor, "ceil_to_int": math.ceil, "trunc_to_int": math.trunc},
+}
 
 
 class _Env(ShapeEnv):
@@ -53,6 +63,9 @@ class _Env(ShapeEnv):
                 return fallback_value
         return super().evaluate_sym_node(sym_node, *args, **kwargs | {"fallback_value": fallback_value})
 
+    def _get_user_frame(self) -> None:
+        """To tell the user's frames from torch's, for messages that nobody sees, it would import Inductor."""
+
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
         """Nothing may be written in terms of a count that is learned after it. The guard stands either way."""
         order = list(self.counts)
@@ -70,7 +83,7 @@ class Symbols:
         keep_forks_usable()
         self._env = _Env(duck_shape=False)
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self.mode = fake_tensor.FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+            self.mode = FakeMode(shape_env=self._env, allow_fallback_kernels=False)
         self.values: list[Any] = []
         self.hints: dict[Any, int] = {}  # by sympy symbol, in the order of `values`
         self.counts: dict[Any, int] = {}
@@ -111,8 +124,9 @@ class Symbols:
         size, stride = (
             [int(n) if getattr(expression(n), "is_Integer", False) else n for n in ns] for ns in (size, stride)
         )
-        with self.mode:
-            return torch.empty_strided(size, stride, dtype=dtype, device=device)
+        with _disable_current_modes():  # by the dispatcher, it would take several times as long
+            empty = torch.empty_strided(size, stride, dtype=dtype, device="meta")
+            return fake_tensor.FakeTensor(self.mode, empty, torch.device(device))
 
     def dense(self, size: Sequence[Any], order: list[int] | None, dtype: torch.dtype, device: Any) -> torch.Tensor:
         """With its dimensions in this order in memory."""
@@ -120,10 +134,6 @@ class Symbols:
         for dim in reversed(order or range(len(size))):
             stride[dim], step = step, step * size[dim]
         return self.tensor(size, stride, dtype, device)
-
-    def recompute(self, number: Any) -> Any:
-        """The same number, computed from the symbols, so that a graph which is being recorded learns how."""
-        return sympy_interp(_PythonArithmetic, dict(zip(self.hints, self.values)), expression(number))
 
     def guard_count(self) -> int:
         return len(self._env.guards)
@@ -171,6 +181,18 @@ class Symbols:
 def expression(value: Any) -> Any:
     """The sympy form of a SymInt, SymFloat or SymBool. Any other value is left as it is."""
     return value.node.expr if type(value) in SYMBOLIC else value
+
+
+def unfold(expr: Any, operand: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:
+    """An expression's outermost step, as ``apply(function, *operands)``. A constant is given as a Python number."""
+    if not expr.args and not expr.is_Symbol:
+        return int(expr) if expr.is_Integer else float(expr) if expr.is_Number else bool(expr)
+
+    def step(function: Any, *operands: Any) -> Any:
+        return apply(function, *(each for each in operands if not isinstance(each, torch.dtype)))
+
+    steps = types.SimpleNamespace(**{name: functools.partial(step, each) for name, each in _ARITHMETIC.items()})
+    return _run_sympy_handler(steps, list(map(operand, expr.args)), expr)
 
 
 def symbol_of(count: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One attempt at a trace: runs ``forward`` once, and has AOTAutograd capture its tape."""
+"""One attempt at a trace: runs ``forward`` once, and captures its tape."""
 
 from __future__ import annotations
 

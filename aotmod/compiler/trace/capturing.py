@@ -1,4 +1,4 @@
-"""Has AOTAutograd capture a stretch of tape as a computation."""
+"""Captures a stretch of tape as a computation."""
 
 from __future__ import annotations
 
@@ -63,4 +63,6 @@ def complete_backward(
 
 
 def forward_size(captured: Captured) -> int:
-    return sum("backward" not in node[3] for node in captured.computation.graph.nodes)
+    """Without the copies into inputs, of which each only ends an update that is counted."""
+    nodes = captured.computation.graph.nodes
+    return sum("backward" not in node[3] and node[0] != "aten.copy_.default" for node in nodes)

@@ -257,7 +257,7 @@ def _on_device(device: torch.device, function: Any, /, *args: Any, **kwargs: Any
 
 
 def _expect(wanted: Any, function: Any, *args: Any, **kwargs: Any) -> None:
-    """AOTAutograd picks the layout of gradients itself."""
+    """A capture picks the layout of gradients itself."""
     if symbolic.hints(function(*args, **kwargs)) != wanted:
         raise NotImplementedError("a custom backward depends on the layout of its gradient")
 

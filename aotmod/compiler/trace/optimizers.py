@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..python import protocols
-from ..torch_api import callees
+from ..torch_api import callees, fakes
 from . import operators
 from .recording import Recording
 
@@ -19,7 +19,10 @@ _RENAMED |= {"maximum_": torch.Tensor.clamp_min_, "minimum_": torch.Tensor.clamp
 
 def _count(r: Recording, step: Any) -> Any:
     """In place of ``item``. What Python would compute from it is computed in float64."""
-    return operators.operate(r, torch.Tensor.double, step) if r.m.host.is_proxy(step) else step
+    if r.m.host.is_proxy(step):
+        fakes.forget_values(step)  # a new count is a constant, and a fake would really compute all that follows from it
+        return operators.operate(r, torch.Tensor.double, step)
+    return step
 
 
 def _unfused(function: Any, r: Recording, /, *args: Any, **kwargs: Any) -> Any:

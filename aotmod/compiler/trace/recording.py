@@ -198,7 +198,7 @@ class Recording:
             self.tapes.pop()
 
     def replay(self, recorded: Sequence[Any], tensors: Sequence[Any], number: Any = None) -> Replay:
-        replay = Replay(number or self.symbols.recompute, self.replay_places)
+        replay = Replay(number or (lambda symbol: symbol), self.replay_places)
         replay.bind(recorded, tensors)
         return replay
 

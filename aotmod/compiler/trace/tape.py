@@ -1,4 +1,4 @@
-"""The torch-level calls that one run of ``forward`` made. AOTAutograd replays them, and never sees the user's code."""
+"""The torch-level calls that one run of ``forward`` made. A capture replays them, and never sees the user's code."""
 
 from __future__ import annotations
 

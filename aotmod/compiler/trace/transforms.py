@@ -64,7 +64,7 @@ class _Taped:
             self._record(args, kwargs)
         assert self._tape
         free = list(self._tape.free.values())
-        branch = replay.branch() if replay else self.r.replay(free, free, lambda number: number)
+        branch = replay.branch() if replay else self.r.replay(free, free)
         branch.bind(self._inputs, list(tensors_in(pytree.tree_leaves((args, kwargs)))))
         branch.run(self._tape)
         return pytree.tree_unflatten(branch.value(self._outputs), self._structure)

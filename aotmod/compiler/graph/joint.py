@@ -1,0 +1,64 @@
+"""Runs a function of fakes and its backward once, and gives one FX graph of both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...runtime.torch_api import no_autocast
+from ..torch_api import fakes, fx, resizing, symbolic
+from ..torch_api.symbolic import Symbols
+from .nodes import Nodes
+from .recorder import Recorder
+
+
+def record_joint(
+    function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor], symbols: Symbols
+) -> tuple[GraphModule, list[int]]:
+    """The graph, and the positions of the outputs that have gradients.
+
+    It takes the symbols, the inputs and those gradients. It gives the outputs and, if there is a backward, a gradient
+    or None for each input. Its last nodes copy the new values of the updated inputs into them.
+    """
+    recorder = Recorder(symbols)
+    nodes, placeholders = recorder.nodes, list(map(recorder.nodes.placeholder, inputs))
+    values = list(map(nodes.value, inputs))
+    histories = [tensor.grad_fn for tensor in inputs]
+    with fakes.without_modes(), symbols.faking(), fakes.plain_autograd(), resizing.kept_whole():
+        with recorder:
+            outputs = function(*inputs)
+        if any(nodes.value(t) is not v or t.grad_fn is not h for t, v, h in zip(inputs, values, histories)):
+            raise NotImplementedError("it changes the shape or the history of an input")
+        results, finals = nodes.argument(outputs), nodes.argument(inputs, any_gaps=True)
+        has_backward = any(tensor.requires_grad for tensor in inputs)
+        differentiable = [index for index, output in enumerate(outputs) if has_backward and output.requires_grad]
+        if differentiable:
+            results += _backward(recorder, [outputs[index] for index in differentiable], inputs)
+    for placeholder, final in zip(placeholders, finals):
+        if final is not placeholder:
+            _copy_back(nodes, placeholder, final)
+    return nodes.module(results), differentiable
+
+
+def _copy_back(nodes: Nodes, placeholder: Node, final: Node) -> None:
+    tensor = placeholder.meta["val"]
+    if any(size > 1 and not stride for size, stride in zip(*map(symbolic.hints, (tensor.shape, tensor.stride())))):
+        raise NotImplementedError("it updates an input of which more than one element is in one place")
+    nodes.call(torch.ops.aten.copy_.default, (placeholder, final), {}, tensor)
+
+
+def _backward(recorder: Recorder, outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[Any]:
+    nodes, given = recorder.nodes, list(map(fakes.gradient_for, outputs))
+    for gradient in given:
+        nodes.placeholder(gradient)
+    state = lambda: [value.latest or value.node for value in map(nodes.value, (*inputs, *given))]
+    before, targets = state(), [tensor for tensor in inputs if tensor.requires_grad]
+    with recorder, no_autocast(), fx.tagging({"backward"}):
+        found = iter(torch.autograd.grad(outputs, targets, given, allow_unused=True))
+        gradients = [nodes.argument(next(found)) if tensor.requires_grad else None for tensor in inputs]
+    if state() != before:
+        raise NotImplementedError("a custom backward updates a tensor in place")
+    return gradients

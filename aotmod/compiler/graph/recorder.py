@@ -1,0 +1,228 @@
+"""Records the operators that run on fakes as a graph that updates nothing.
+
+It works below autograd, which therefore sees eager's views and updates. In the graph an update makes a new tensor,
+which is scattered into the owner of the memory. Any other view of that owner is taken again when it is next used.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...runtime import torch_api as runtime_api
+from ...runtime.torch_api import pytree
+from ..torch_api import fakes, fx, schemas, symbolic
+from ..torch_api.symbolic import Symbols
+from . import casts, sealing, updates
+from .nodes import Nodes, Value
+from .updates import Step
+
+aten = torch.ops.aten
+Args, Kwargs = Sequence[Any], dict[str, Any]
+
+
+class Recorder(fx.GraphMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, symbols: Symbols) -> None:
+        super().__init__()
+        self.nodes, self._symbols = Nodes(symbols), symbols
+        self.graph = self.nodes.graph
+        self._serial = itertools.count()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is fakes.DEVICE:
+            return fakes.device_of(args[0])
+        return _handler(func)(self, func, args, kwargs or {})
+
+    def _run(self, op: Any, args: Args, kwargs: Kwargs) -> tuple[Any, list[tuple[torch.Tensor, torch.fx.Node]]]:
+        """The result, and a node for each of its tensors."""
+        nodes, result = self.nodes, op(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            result = aten.detach.default(result) if nodes.knows(result) else result  # a fake kernel's shortcut
+        elif isinstance(result, (tuple, list)):
+            result = self._distinct(result)
+        elif not fx.has_no_result(op):
+            return result, []  # a fact of shapes or constants
+        any_gaps = _is_pointwise(op)
+        node = nodes.call(op, nodes.argument(args, any_gaps), nodes.keywords(kwargs, any_gaps), result)
+        return result, nodes.parts(node, result)
+
+    def _distinct(self, results: Any) -> Any:
+        seen: set[int] = set()
+
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            is_taken = self.nodes.knows(tensor) or id(tensor) in seen
+            seen.add(id(tensor))
+            return aten.detach.default(tensor) if is_taken else tensor
+
+        return pytree.tree_map_only(torch.Tensor, own, results)
+
+    def compute(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        result, parts = self._run(op, args, kwargs)
+        for tensor, node in parts:
+            self.nodes.bind(tensor, node)
+        return result
+
+    def view(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        result, parts = self._run(op, args, kwargs)
+        base, steps = self.nodes.value(args[0]), updates.steps_of(op, args, kwargs, [view for view, _ in parts])
+        for (view, node), step in zip(parts, steps):
+            self.nodes.bind(view, node, base, step)
+        return result
+
+    def lift(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Each call gets a copy of a constant, which it may update."""
+        return self.compute(aten.lift_fresh_copy.default, args, kwargs)
+
+    def decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        with self:
+            return op.decompose(*args, **kwargs)
+
+    def seal(self, op: Any, args: Args, kwargs: Kwargs) -> None:
+        """For an operator that returns nothing, which any compiler would drop."""
+        inner = sealing.Sealed(op, args, kwargs, self._symbols.values)
+        self.compute(sealing.EFFECT, inner.operands([], next(self._serial)), {})  # equal calls stay two
+
+    def reshape_in_place(self, op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        """The tensor becomes a view of what it was, or if it is resized, may get new memory."""
+        tensor, nodes = args[0], self.nodes
+        before = nodes.set_aside(tensor)
+        if not symbolic.hint(tensor.numel()) and op in _RESIZES:
+            op(*args, **kwargs)
+            return self._allocate(before, tensor)
+        op(*args, **kwargs)
+        if op in _RESIZES and tensor.numel() > before.tensor.numel():
+            raise NotImplementedError("it enlarges a tensor in place")
+        strided = Step(aten.as_strided.default, (tensor.shape, tensor.stride()), {})
+        step = strided if op in _RESIZES else Step(schemas.functional_form(op), args[1:], kwargs)
+        node = nodes.call(step.op, nodes.argument([before.tensor, *step.args]), nodes.keywords(step.kwargs), tensor)
+        nodes.bind(tensor, node, before, step)
+        return tensor
+
+    def _allocate(self, before: Value, tensor: torch.Tensor) -> torch.Tensor:
+        """Give a tensor that has been resized new memory, which holds nothing yet."""
+        if before.base or before.has_views or tensor.storage_offset():
+            raise NotImplementedError("it resizes a tensor that shares its memory")
+        layout, options = [tensor.shape, tensor.stride()], {"dtype": tensor.dtype, "device": tensor.device}
+        node = self.nodes.call(aten.empty_strided.default, self.nodes.argument(layout), options, tensor)
+        self.nodes.bind(tensor, node)
+        return tensor
+
+    def update(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For one of torch's own operators that works in place, or is given ``out=``."""
+        given, names, outs = schemas.given_by_name(op, args, kwargs), _updated(op), schemas.out_parameters(op)
+        form, keywords = schemas.functional_form(op), {k: v for k, v in kwargs.items() if k not in outs}
+        results = self.compute(form, args, keywords | casts.options(op, form, given))
+        results = list(results) if isinstance(results, tuple) else [results]
+        written, new = (_tensors(each) for each in ([given[name] for name in names], results[-len(names) :]))
+        casts.check(op, args, kwargs, written, new)
+        resized = [(t, self.nodes.set_aside(t)) for t, n in zip(written, new) if outs and t.shape != n.shape]
+        if resized or any(fakes.is_constant(v.tensor) for t in written for v in self.nodes.value(t).lineage()):
+            op(*args, **kwargs)  # the fakes themselves change
+        for tensor, before in resized:
+            self._allocate(before, tensor)
+        for tensor, value in zip(written, new, strict=True):
+            if tensor.shape != value.shape:
+                raise RuntimeError(f"{op} cannot write a result of shape {value.shape} to one of {tensor.shape}")
+            if tensor.dtype != value.dtype:
+                value = self.compute(aten._to_copy.default, [value], {"dtype": tensor.dtype})
+            self._write(self.nodes.value(tensor), value, op)
+        return _returned(op, given, results)
+
+    def update_copies(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For any other operator that updates. The graph gives it views of copies of the tensors' bases."""
+        given, bases = fx.arguments_by_name(op, args, kwargs), list[Value]()
+        operands = {name: operand for name, operand in given.items() if name not in _updated(op)}
+        for name in _updated(op):
+            if schemas.is_list(op, name):
+                operands[f"_{name}_length"] = None if given[name] is None else len(given[name])
+                for index, tensor in enumerate(given[name] or ()):
+                    operands |= self._place(f"_{name}_{index}", tensor, bases)
+            else:
+                operands |= self._place(f"_{name}", given[name], bases)
+        operands["_all_bases"] = [base.tensor for base in bases]
+        results = self.compute(runtime_api.functional_form(), [op], operands)
+        for base, new in zip(bases, results[len(results) - len(bases) :]):
+            for value in base.lineage():
+                fakes.forget_values(value.tensor)
+            self._write(base, new, op)
+        return _returned(op, given, results)
+
+    def _place(self, prefix: str, tensor: torch.Tensor | None, bases: list[Value]) -> Kwargs:
+        """Where a tensor lies in its base, which is added to ``bases``."""
+        if tensor is None:
+            return {f"{prefix}_base_index": None}
+        *_, base = _read_alike(self.nodes.value(tensor))
+        bases += [base] * (base not in bases)
+        offset = tensor.storage_offset() - base.tensor.storage_offset()
+        layout = (
+            {} if base.tensor is tensor else {"size": tensor.shape, "stride": tensor.stride(), "storage_offset": offset}
+        )
+        return {f"{prefix}_{key}": each for key, each in {"base_index": bases.index(base), **layout}.items()}
+
+    def _write(self, value: Value, new: torch.Tensor, op: Any) -> None:
+        written = value
+        while value.base and value.step:
+            views = [(view, view.base, view.step) for view in _read_alike(value)[:-1] if view.base and view.step]
+            while views and not updates.has_no_inverse(views[-1][2], views[-1][0].tensor):
+                views.pop()
+            if views and not (value is written and updates.is_fill(op, value.tensor)):
+                if updates.may_repeat(value.tensor):
+                    raise NotImplementedError("it updates a view that overlaps itself")
+            with self:
+                if views:
+                    value = views[-1][1]
+                    new = updates.scatter_by_index([step for *_, step in reversed(views)], value.tensor, new)
+                else:
+                    value, new = value.base, updates.scatter(value.step, value.base.tensor, new)
+        self.nodes.assign(value, new)
+
+
+_RESIZES = aten.resize_.default, aten.resize_as_.default
+_updated = functools.cache(fx.updated_arguments)
+
+
+@functools.cache
+def _handler(op: Any) -> Callable[[Recorder, Any, Args, Kwargs], Any]:
+    if not isinstance(op, fx.Operator):
+        return Recorder.compute
+    if schemas.is_composite(op):
+        return Recorder.decompose
+    if fx.would_be_dropped(op):
+        return Recorder.seal
+    if schemas.has_ordered_effect(op) and not fx.has_no_result(op):
+        raise NotImplementedError(f"{op} has an effect, and a graph cannot keep its place")
+    if op is aten.lift_fresh.default:
+        return Recorder.lift
+    if torch.Tag.inplace_view in op.tags:
+        return Recorder.reshape_in_place
+    if _updated(op):
+        return Recorder.update if schemas.is_torchs(op) else Recorder.update_copies
+    return Recorder.view if fx.is_view(op) else Recorder.compute
+
+
+@functools.cache
+def _is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in getattr(op, "tags", ())
+
+
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    lists = (value if isinstance(value, (tuple, list)) else [value] for value in values)
+    return list(itertools.chain.from_iterable(lists))
+
+
+def _read_alike(value: Value) -> list[Value]:
+    """A value and its bases, for as long as they read their memory as it does."""
+    reading = lambda each: (each.tensor.dtype, each.tensor.is_conj(), each.tensor.is_neg())
+    return list(itertools.takewhile(lambda each: reading(each) == reading(value), value.lineage()))
+
+
+def _returned(op: Any, given: Kwargs, results: Sequence[Any]) -> Any:
+    """What an updating operator returns, given the results of its functional form."""
+    returned = [given[name] if name else result for name, result in zip(schemas.returned_arguments(op), results)]
+    return tuple(returned) if returned[1:] else next(iter(returned), None)

@@ -1,0 +1,102 @@
+"""torch's fake mode, with a short cut for a call on tensors of fixed sizes that it has answered before.
+
+torch's own cache serves every kind of call, and takes several times as long over each.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from ...runtime.torch_api import storage_id
+
+MAX_ANSWERS = 10_000
+
+_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_UNUSUAL_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+
+
+class _Unusual(Exception):
+    """The call is left to torch."""
+
+
+class _Layout(NamedTuple):
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Answer(NamedTuple):
+    """With no layout, the result is the first argument itself."""
+
+    layout: _Layout | None
+    is_view: bool  # of the first argument
+
+
+_answers: dict[Any, _Answer] = {}
+
+
+class FakeMode(FakeTensorMode):
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if not _depends_on_layouts_alone(func):
+                raise _Unusual
+            key = func, torch.get_default_dtype(), self._key(args), kwargs and self._key(tuple(kwargs.items())) or ()
+        except _Unusual:
+            key = None
+        if answer := _answers.get(key):
+            return self._result(answer, args)
+        result = super().dispatch(func, types, args, kwargs)
+        if key and type(result) is FakeTensor:
+            self._remember(key, result, args)
+        return result
+
+    def _key(self, value: Any) -> Any:
+        if (kind := type(value)) is FakeTensor:
+            return self._layout(value)
+        if kind in _PLAIN:
+            return kind, value
+        if isinstance(value, (tuple, list)):
+            return tuple([self._key(item) for item in value])
+        raise _Unusual
+
+    def _layout(self, fake: Any) -> _Layout:
+        if fake._has_symbolic_sizes_strides or fake.constant is not None or fake.fake_mode is not self:
+            raise _Unusual
+        if fake.layout is not torch.strided or fake.is_conj() or fake.is_neg() or fake._is_zerotensor():
+            raise _Unusual
+        return _Layout(fake.shape, fake.stride(), fake.storage_offset(), fake.dtype, fake.fake_device)
+
+    def _remember(self, key: Any, result: FakeTensor, args: Any) -> None:
+        try:
+            layout = self._layout(result)
+        except _Unusual:
+            return
+        shared = [i for i, arg in enumerate(args) if type(arg) is FakeTensor and storage_id(arg) == storage_id(result)]
+        if len(_answers) >= MAX_ANSWERS:
+            _answers.clear()
+        if shared[:1] == [0] or not (shared or layout.offset):
+            _answers[key] = _Answer(None if shared and result is args[0] else layout, bool(shared))
+
+    def _result(self, answer: _Answer, args: Any) -> FakeTensor:
+        if not (layout := answer.layout):
+            return args[0]
+        with torch._C._DisableTorchDispatch():
+            empty = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="meta")
+            if answer.is_view:
+                empty.set_(args[0].untyped_storage(), layout.offset, layout.size, layout.stride)
+        return FakeTensor(self, empty, layout.device)
+
+
+@functools.cache
+def _depends_on_layouts_alone(op: Any) -> bool:
+    """A convolution's strides also depend on which library is switched on, and ``out=`` may be resized."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or _UNUSUAL_TAGS.intersection(op.tags):
+        return False
+    is_resized = any(parameter.is_out for parameter in op._schema.arguments)
+    return not (is_resized or "conv" in op.name() or "lift" in op.name() or op.name().startswith("aten::set_"))
