@@ -261,3 +261,11 @@ def test_a_double_backward_and_one_with_an_unused_output_get_kernels(monkeypatch
         x = torch.randn(rows, 3, requires_grad=True)
         close(derivatives(compiled, x), derivatives(eager, x))
         monkeypatch.setattr(reference, "partial_backward", None)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_layer_is_compiled_under_anomaly_detection():
+    with torch.autograd.detect_anomaly():
+        same_training(*pair(nn.Linear(2, 2)), torch.ones(2))
+        assert torch.is_anomaly_check_nan_enabled()
+    assert counts() == (1, 1)

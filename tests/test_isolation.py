@@ -2,6 +2,7 @@
 
 import builtins
 import cProfile
+import gc
 import io
 import pdb
 import signal
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, run_python
+from helpers import close, compile, counts, lenient, run_python
 
 X, SCALE = torch.tensor([1.0, 2.0]), 2.0
 DURING = []  # what to call whenever the trace, or the capture, runs the operator below
@@ -204,3 +205,38 @@ def test_a_plan_that_depends_on_an_address_is_not_saved(tmp_path):
     assert list(compiled(X, key)) == [id(key)]
     with pytest.raises(aotmod.ArtifactError, match=r"id of args\[1\]"):
         aotmod.save(compiled, tmp_path / "id.aotmod")
+
+
+def test_a_failed_trace_leaves_no_garbage_that_turns_autograd_off(during):
+    def fail():
+        guard = torch._C._DisableFuncTorch()  # noqa: F841  as when torch prints a tensor
+        error = ValueError("its frame holds the error, and the error holds its frame")
+        raise error
+
+    during(fail)
+    with pytest.warns(aotmod.EagerFallbackWarning):
+        lenient(lambda x: pause(x))(X)
+    aotmod.reset()
+    with torch._C._PreserveDispatchKeyGuard():
+        gc.collect()
+        assert nn.Linear(2, 2)(X).requires_grad
+
+
+def test_a_trace_imports_neither_aot_autograd_nor_inductors_lowerings(tmp_path):
+    code = """
+        import json, sys, torch, aotmod
+        compiled = aotmod.compile(lambda x: x.sin().add_(1), backend="aten", strict=True)
+        for size in (2, 3):
+            compiled(torch.ones(size))
+        print(json.dumps(list(sys.modules)))
+    """
+    heavy = {"torch._functorch.aot_autograd", "torch._inductor.lowering", "torch._inductor.sizevars"}
+    assert heavy.isdisjoint(run_python(code, tmp_path))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_trace_leaves_the_collector_as_it_was(request, enabled):
+    request.addfinalizer(gc.enable)
+    (gc.enable if enabled else gc.disable)()
+    compile(lambda x: x + 1)(X)
+    assert gc.isenabled() is enabled

@@ -407,6 +407,7 @@ TRANSFORMED = {
     "jacrev": lambda x: vmap(jacrev(MODEL))(x),
     "jacfwd": lambda x: jacfwd(MODEL)(x[0]),
     "hessian": lambda x: vmap(hessian(MODEL))(x),
+    "hessian of a sum": lambda x: vmap(hessian(lambda row: MODEL(row).sin().sum() + row.sin().sum()))(x),
     "jvp": lambda x: jvp(MODEL, (x,), (x.cos(),))[1],
     "vjp": lambda x: vjp(MODEL, x)[1](x[:, :1])[0],
     "functional": lambda x: torch.autograd.functional.jacobian(MODEL, x[0], create_graph=True),

@@ -182,3 +182,74 @@ def test_an_update_of_a_view_that_a_repeated_child_returns(view):
     for _ in range(2):
         close(compiled(torch.arange(8.0)), eager(torch.arange(8.0)))
     assert aotmod.stats().eager_calls == 0
+
+
+def test_an_input_with_gaps_keeps_them_when_it_gains_a_history():
+    def update(x, weight):
+        flat = x.fill_(weight.sum()).flatten()  # a copy, because of the gaps
+        x.zero_()
+        return flat
+
+    weight = torch.ones(2, requires_grad=True)
+    close(*(function(torch.ones(3, 4)[:, :2], weight) for function in (compile(update), update)))
+
+
+@each(
+    lambda x: x.int().mul_(x),
+    lambda x: x.bool().addcmul_(x, x),
+    lambda x: x.int().logit_(),
+    lambda x: torch.neg(x, out=x.double()),
+    lambda x: torch.sort(x, out=(x.double(), x.long())),
+    lambda x: torch.index_select(x, 0, torch.arange(4), out=x.double()),
+    lambda x: torch.matmul(x[None], x[:, None], out=x[:1, None].double()),
+    lambda x: torch.mean(x.int(), 0, out=x.sum()),
+    lambda x: torch._foreach_mul_([x.int()], [x]),
+)
+def test_an_update_raises_where_eager_refuses_its_dtypes(update):
+    assert not outcome(update).startswith("(")
+    assert outcome(compile(update)) == outcome(update)
+
+
+@each(
+    lambda x: x.half().mul_(x.double()),
+    lambda x: x.gt_(2),
+    lambda x: x.int().floor_divide_(x.long()),
+    lambda x: x.to(torch.uint8).cumsum_(0),
+    lambda x: torch.add(x.int(), 1, out=x),
+    lambda x: torch.sum(x / 2, 0, out=x.long().sum()),
+    lambda x: torch.arange(4, out=x),
+    lambda x: torch.cat([x, x], out=torch.empty(0, dtype=torch.float64)),
+    lambda x: x.polygamma_(1),
+    lambda x: x.bernoulli_().clamp_(min=1),
+    lambda x: (x * 2).resize_(3).add_(1),
+    lambda x: x.view(2, 2).t_()[0].add_(1),
+    lambda x: x.unsqueeze_(0).mul_(2).squeeze_(0),
+)
+def test_an_update_casts_and_resizes_as_in_eager(update):
+    assert outcome(compile(update)) == outcome(update)
+    assert counts() == (1, 1)
+
+
+def test_an_operator_that_ignores_a_fake_out_runs_eagerly():
+    rank = lambda x: torch.linalg.matrix_rank(x.diag(), hermitian=True, out=torch.zeros((), dtype=torch.int64))
+    with pytest.warns(aotmod.EagerFallbackWarning, match="passes out="):
+        assert outcome(lenient(rank)) == outcome(rank)
+
+
+@torch.library.custom_op("tests::double_all", mutates_args=("first", "rest", "unused"))
+def double_all(first: torch.Tensor, rest: list[torch.Tensor], unused: torch.Tensor | None) -> torch.Tensor:
+    return sum(tensor.mul_(2).sum().float() for tensor in (first, *rest))
+
+
+double_all.register_fake(lambda first, rest, unused: first.new_empty((), dtype=torch.float32))
+
+
+@each(
+    lambda x: double_all(x, [], None),
+    lambda x: double_all(x[1:], [x[:1], x[::3]], None) + x,
+    lambda x: double_all(x.view(2, 2).t()[1], [x + 1], x[0]) + x,
+    lambda x: double_all(x.view(torch.int16)[::2], [], None) + x,
+    lambda x: double_all(one := torch.tensor(1.0), [], None) + x * one.item(),
+)
+def test_a_custom_operator_updates_views_that_share_memory(update):
+    assert outcome(compile(update)) == outcome(update)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from ...runtime.torch_api import no_autocast
 from ..torch_api import fakes, fx, resizing, symbolic
 from ..torch_api.symbolic import Symbols
-from .nodes import Nodes
+from .nodes import Nodes, Value
 from .recorder import Recorder
 
 
@@ -30,13 +30,13 @@ def record_joint(
     with fakes.without_modes(), symbols.faking(), fakes.plain_autograd(), resizing.kept_whole():
         with recorder:
             outputs = function(*inputs)
-        if any(nodes.value(t) is not v or t.grad_fn is not h for t, v, h in zip(inputs, values, histories)):
+        if any(t.grad_fn is not h or not nodes.is_still(t, v) for t, v, h in zip(inputs, values, histories)):
             raise NotImplementedError("it changes the shape or the history of an input")
-        results, finals = nodes.argument(outputs), nodes.argument(inputs, any_gaps=True)
+        results, finals = nodes.argument(outputs), [value.latest or value.node for value in values]
         has_backward = any(tensor.requires_grad for tensor in inputs)
         differentiable = [index for index, output in enumerate(outputs) if has_backward and output.requires_grad]
         if differentiable:
-            results += _backward(recorder, [outputs[index] for index in differentiable], inputs)
+            results += _backward(recorder, [outputs[index] for index in differentiable], inputs, values)
     for placeholder, final in zip(placeholders, finals):
         if final is not placeholder:
             _copy_back(nodes, placeholder, final)
@@ -50,11 +50,13 @@ def _copy_back(nodes: Nodes, placeholder: Node, final: Node) -> None:
     nodes.call(torch.ops.aten.copy_.default, (placeholder, final), {}, tensor)
 
 
-def _backward(recorder: Recorder, outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[Any]:
+def _backward(
+    recorder: Recorder, outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor], values: list[Value]
+) -> list[Any]:
     nodes, given = recorder.nodes, list(map(fakes.gradient_for, outputs))
     for gradient in given:
         nodes.placeholder(gradient)
-    state = lambda: [value.latest or value.node for value in map(nodes.value, (*inputs, *given))]
+    state = lambda: [value.latest or value.node for value in (*values, *map(nodes.value, given))]
     before, targets = state(), [tensor for tensor in inputs if tensor.requires_grad]
     with recorder, no_autocast(), fx.tagging({"backward"}):
         found = iter(torch.autograd.grad(outputs, targets, given, allow_unused=True))

@@ -29,7 +29,7 @@ class Value:
     step: Step | None = None
     taken_from: Node | None = None  # what the node was made of: the base's node, or `latest`
     has_views: bool = False
-    latest: Node | None = None  # an owner's value since an update, if that has other strides than the tensor
+    latest: Node | None = None  # an owner's value since an update, if that differs from the tensor in its gaps alone
 
     def lineage(self) -> Iterator[Value]:
         """Itself, its base, and so on up to the owner."""
@@ -70,7 +70,7 @@ class Nodes:
         return [p for i, item in nested for p in self.parts(self.call(operator.getitem, (node, i), {}, item), item)]
 
     def bind(self, tensor: torch.Tensor, node: Node, base: Value | None = None, step: Step | None = None) -> None:
-        self._values[id(tensor)] = Value(tensor, node, base, step, base and base.node)
+        self._values[id(tensor)] = Value(tensor, node, base, step, base.node if base else None)
         if base:
             base.has_views = True
 
@@ -122,7 +122,7 @@ class Nodes:
             return
         owner.latest = node
         if _order(owner.tensor) != _order(new):
-            self.present(owner)
+            owner.node, owner.latest = self.present(owner), None
 
     def set_aside(self, tensor: torch.Tensor) -> Value:
         """Before a tensor's shape changes in place, give its value and its nodes another fake."""
@@ -133,6 +133,13 @@ class Nodes:
             if (held := node.meta["val"]) is tensor or isinstance(held, (tuple, list)):
                 node.meta["val"] = pytree.tree_map(lambda item: value.tensor if item is tensor else item, held)
         return value
+
+    def is_still(self, tensor: torch.Tensor, value: Value) -> bool:
+        """Whether a tensor lies in the memory of a value that it once had, and in the same way."""
+        if tensor is value.tensor:
+            return True
+        ours, theirs = ((*map(symbolic.expression, t.shape), _strides(t), _offset(t)) for t in (tensor, value.tensor))
+        return value in self.value(tensor).lineage() and ours == theirs
 
     def _number(self, expr: Any) -> Any:
         if expr not in self._numbers:

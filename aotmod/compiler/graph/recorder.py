@@ -15,14 +15,18 @@ import torch
 
 from ...runtime import torch_api as runtime_api
 from ...runtime.torch_api import pytree
-from ..torch_api import fakes, fx, schemas, symbolic
+from ..torch_api import fakes, fx, schemas
 from ..torch_api.symbolic import Symbols
 from . import casts, sealing, updates
 from .nodes import Nodes, Value
 from .updates import Step
 
 aten = torch.ops.aten
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_RESIZES = aten.resize_.default, aten.resize_as_.default
+_updated = functools.cache(fx.updated_arguments)
 
 
 class Recorder(fx.GraphMode):
@@ -42,25 +46,23 @@ class Recorder(fx.GraphMode):
     def _run(self, op: Any, args: Args, kwargs: Kwargs) -> tuple[Any, list[tuple[torch.Tensor, torch.fx.Node]]]:
         """The result, and a node for each of its tensors."""
         nodes, result = self.nodes, op(*args, **kwargs)
-        if isinstance(result, torch.Tensor):
-            result = aten.detach.default(result) if nodes.knows(result) else result  # a fake kernel's shortcut
-        elif isinstance(result, (tuple, list)):
-            result = self._distinct(result)
+        if isinstance(result, (tuple, list)):
+            seen: set[int] = set()
+            result = pytree.tree_map_only(torch.Tensor, lambda tensor: self._own(op, tensor, seen), result)
+        elif isinstance(result, torch.Tensor):
+            result = self._own(op, result, set())
         elif not fx.has_no_result(op):
             return result, []  # a fact of shapes or constants
         any_gaps = _is_pointwise(op)
         node = nodes.call(op, nodes.argument(args, any_gaps), nodes.keywords(kwargs, any_gaps), result)
         return result, nodes.parts(node, result)
 
-    def _distinct(self, results: Any) -> Any:
-        seen: set[int] = set()
-
-        def own(tensor: torch.Tensor) -> torch.Tensor:
-            is_taken = self.nodes.knows(tensor) or id(tensor) in seen
-            seen.add(id(tensor))
-            return aten.detach.default(tensor) if is_taken else tensor
-
-        return pytree.tree_map_only(torch.Tensor, own, results)
+    def _own(self, op: Any, result: torch.Tensor, seen: set[int]) -> torch.Tensor:
+        """Where the real kernel makes a new tensor, a fake may hand back an argument, or keep its gaps."""
+        if self.nodes.knows(result) or id(result) in seen or (op is aten.uniform.default and updates.has_gaps(result)):
+            return aten.alias.default(result) if fx.is_view(op) else aten.clone.default(result)
+        seen.add(id(result))
+        return result
 
     def compute(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         result, parts = self._run(op, args, kwargs)
@@ -89,24 +91,34 @@ class Recorder(fx.GraphMode):
         self.compute(sealing.EFFECT, inner.operands([], next(self._serial)), {})  # equal calls stay two
 
     def reshape_in_place(self, op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
-        """The tensor becomes a view of what it was, or if it is resized, may get new memory."""
-        tensor, nodes = args[0], self.nodes
-        before = nodes.set_aside(tensor)
-        if not symbolic.hint(tensor.numel()) and op in _RESIZES:
-            op(*args, **kwargs)
-            return self._allocate(before, tensor)
+        """For ``t_`` and the like. The tensor becomes a view of what it was."""
+        if not fx.is_view(form := schemas.functional_form(op)):
+            raise NotImplementedError(f"a graph cannot hold a call of {op}")
+        before = self.nodes.set_aside(args[0])
         op(*args, **kwargs)
-        if op in _RESIZES and tensor.numel() > before.tensor.numel():
+        return self._take(before, Step(form, args[1:], kwargs), args[0])
+
+    def resize(self, op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
+        tensor, before = args[0], self.nodes.set_aside(args[0])
+        op(*args, **kwargs)
+        if (tensor.shape, tensor.stride()) == (before.tensor.shape, before.tensor.stride()):
+            return self._take(before, Step(aten.alias.default, (), {}), tensor)
+        if before.tensor.numel() == 0:
+            return self._allocate(before, tensor)
+        if tensor.numel() > before.tensor.numel():
             raise NotImplementedError("it enlarges a tensor in place")
-        strided = Step(aten.as_strided.default, (tensor.shape, tensor.stride()), {})
-        step = strided if op in _RESIZES else Step(schemas.functional_form(op), args[1:], kwargs)
-        node = nodes.call(step.op, nodes.argument([before.tensor, *step.args]), nodes.keywords(step.kwargs), tensor)
-        nodes.bind(tensor, node, before, step)
-        return tensor
+        return self._take(before, Step(aten.as_strided.default, (tensor.shape, tensor.stride()), {}), tensor)
+
+    def _take(self, base: Value, step: Step, view: torch.Tensor) -> torch.Tensor:
+        nodes = self.nodes
+        node = nodes.call(step.op, nodes.argument([base.tensor, *step.args]), nodes.keywords(step.kwargs), view)
+        nodes.bind(view, node, base, step)
+        return view
 
     def _allocate(self, before: Value, tensor: torch.Tensor) -> torch.Tensor:
         """Give a tensor that has been resized new memory, which holds nothing yet."""
-        if before.base or before.has_views or tensor.storage_offset():
+        *_, owner = before.lineage()
+        if (owner.has_views and owner.tensor.numel()) or tensor.storage_offset():
             raise NotImplementedError("it resizes a tensor that shares its memory")
         layout, options = [tensor.shape, tensor.stride()], {"dtype": tensor.dtype, "device": tensor.device}
         node = self.nodes.call(aten.empty_strided.default, self.nodes.argument(layout), options, tensor)
@@ -117,7 +129,8 @@ class Recorder(fx.GraphMode):
         """For one of torch's own operators that works in place, or is given ``out=``."""
         given, names, outs = schemas.given_by_name(op, args, kwargs), _updated(op), schemas.out_parameters(op)
         form, keywords = schemas.functional_form(op), {k: v for k, v in kwargs.items() if k not in outs}
-        results = self.compute(form, args, keywords | casts.options(op, form, given))
+        positional = schemas.positional_for(form, op, args)
+        results = self.compute(form, positional, keywords | casts.options(op, form, given))
         results = list(results) if isinstance(results, tuple) else [results]
         written, new = (_tensors(each) for each in ([given[name] for name in names], results[-len(names) :]))
         casts.check(op, args, kwargs, written, new)
@@ -166,25 +179,19 @@ class Recorder(fx.GraphMode):
         return {f"{prefix}_{key}": each for key, each in {"base_index": bases.index(base), **layout}.items()}
 
     def _write(self, value: Value, new: torch.Tensor, op: Any) -> None:
-        written = value
-        while value.base and value.step:
-            views = [(view, view.base, view.step) for view in _read_alike(value)[:-1] if view.base and view.step]
-            while views and not updates.has_no_inverse(views[-1][2], views[-1][0].tensor):
-                views.pop()
-            if views and not (value is written and updates.is_fill(op, value.tensor)):
-                if updates.may_repeat(value.tensor):
-                    raise NotImplementedError("it updates a view that overlaps itself")
-            with self:
-                if views:
-                    value = views[-1][1]
-                    new = updates.scatter_by_index([step for *_, step in reversed(views)], value.tensor, new)
+        """Scatter a tensor's new value into its base, and so on up to the owner of the memory."""
+        may_overlap = updates.is_fill(op, value.tensor)
+        with self:
+            while value.base and value.step:
+                base, steps = _past_repeats(value)
+                if not steps:
+                    new, value = updates.scatter(value.step, value.base.tensor, new), value.base
+                elif may_overlap or not updates.may_repeat(value.tensor):
+                    value, new = base, updates.scatter_by_index(steps, base.tensor, new)
                 else:
-                    value, new = value.base, updates.scatter(value.step, value.base.tensor, new)
+                    raise NotImplementedError("it updates a view that overlaps itself")
+                may_overlap = False
         self.nodes.assign(value, new)
-
-
-_RESIZES = aten.resize_.default, aten.resize_as_.default
-_updated = functools.cache(fx.updated_arguments)
 
 
 @functools.cache
@@ -200,7 +207,7 @@ def _handler(op: Any) -> Callable[[Recorder, Any, Args, Kwargs], Any]:
     if op is aten.lift_fresh.default:
         return Recorder.lift
     if torch.Tag.inplace_view in op.tags:
-        return Recorder.reshape_in_place
+        return Recorder.resize if op in _RESIZES else Recorder.reshape_in_place
     if _updated(op):
         return Recorder.update if schemas.is_torchs(op) else Recorder.update_copies
     return Recorder.view if fx.is_view(op) else Recorder.compute
@@ -220,6 +227,17 @@ def _read_alike(value: Value) -> list[Value]:
     """A value and its bases, for as long as they read their memory as it does."""
     reading = lambda each: (each.tensor.dtype, each.tensor.is_conj(), each.tensor.is_neg())
     return list(itertools.takewhile(lambda each: reading(each) == reading(value), value.lineage()))
+
+
+def _past_repeats(value: Value) -> tuple[Value, list[Step]]:
+    """The base of the earliest step that has no inverse, and the steps from there to the value, if there are any."""
+    found, steps = (value, list[Step]()), list[Step]()
+    for view, base in itertools.pairwise(_read_alike(value)):
+        assert view.step
+        steps = [view.step, *steps]
+        if updates.has_no_inverse(view.step, view.tensor):
+            found = base, steps
+    return found
 
 
 def _returned(op: Any, given: Kwargs, results: Sequence[Any]) -> Any:

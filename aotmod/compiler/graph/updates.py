@@ -53,7 +53,7 @@ def _scatter_strided(step: Step, base: torch.Tensor, new: torch.Tensor) -> torch
     view = step.take(base)
     start = view.storage_offset() - base.storage_offset()
     end = start + sum(stride * (size - 1) for size, stride in zip(view.shape, view.stride()))
-    if not is_dense(*map(symbolic.hints, (base.shape, base.stride()))) or start < 0 or end >= base.numel():
+    if has_gaps(base) or start < 0 or end >= base.numel():
         raise NotImplementedError("it updates a view that as_strided has made of another view")
     return aten.as_strided_scatter.default(base, new, *step.args, **step.kwargs)
 
@@ -90,6 +90,10 @@ def has_no_inverse(step: Step, view: torch.Tensor) -> bool:
     return step.op in (aten.expand.default, aten.unfold.default) or (is_strided and may_repeat(view))
 
 
+def has_gaps(tensor: torch.Tensor) -> bool:
+    return not is_dense(*map(symbolic.hints, (tensor.shape, tensor.stride())))
+
+
 def may_repeat(view: torch.Tensor) -> bool:
     """Whether two of its elements may be one. The comparisons leave guards."""
     reach = 0
@@ -112,5 +116,5 @@ def scatter_by_index(steps: Sequence[Step], base: torch.Tensor, new: torch.Tenso
         if step.op is aten.as_strided.default and (index or not base.is_contiguous() or base.storage_offset()):
             raise NotImplementedError("it updates a view that as_strided has made of another view")
         places = places.reshape(*step.args) if step.op is aten.view.default else step.take(places)
-    indices = [places // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+    indices = tuple(places // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
     return base.unsqueeze(0).index_put(indices, new).squeeze(0)  # the added dimension is for a base that has none

@@ -9,6 +9,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch._functorch.config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from ...runtime.torch_api import storage_id
@@ -17,6 +18,10 @@ MAX_ANSWERS = 10_000
 
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _UNUSUAL_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_KEEP_OFFSET = {
+    getattr(torch.ops.aten, name).default
+    for name in ("copy", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter")
+}
 
 
 class _Unusual(Exception):
@@ -41,8 +46,21 @@ class _Answer(NamedTuple):
 _answers: dict[Any, _Answer] = {}
 
 
-class FakeMode(FakeTensorMode):
+def fake_mode(shape_env: Any) -> FakeTensorMode:
+    """It is no subclass, since higher-order operators look their rules up by a mode's exact type."""
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
+    mode.dispatch = _Shortcut(mode).dispatch  # type: ignore[method-assign]
+    return mode
+
+
+class _Shortcut:
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode, self._torchs = mode, mode.dispatch
+
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _KEEP_OFFSET and not (type(offset := args[0].storage_offset()) is int and offset == 0):
+            return self._mode._dispatch_impl(func, types, args, kwargs or {})  # torch's cache would lose the offset
         try:
             if not _depends_on_layouts_alone(func):
                 raise _Unusual
@@ -51,7 +69,7 @@ class FakeMode(FakeTensorMode):
             key = None
         if answer := _answers.get(key):
             return self._result(answer, args)
-        result = super().dispatch(func, types, args, kwargs)
+        result = self._torchs(func, types, args, kwargs)
         if key and type(result) is FakeTensor:
             self._remember(key, result, args)
         return result
@@ -66,7 +84,7 @@ class FakeMode(FakeTensorMode):
         raise _Unusual
 
     def _layout(self, fake: Any) -> _Layout:
-        if fake._has_symbolic_sizes_strides or fake.constant is not None or fake.fake_mode is not self:
+        if fake._has_symbolic_sizes_strides or fake.constant is not None or fake.fake_mode is not self._mode:
             raise _Unusual
         if fake.layout is not torch.strided or fake.is_conj() or fake.is_neg() or fake._is_zerotensor():
             raise _Unusual
@@ -90,7 +108,7 @@ class FakeMode(FakeTensorMode):
             empty = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="meta")
             if answer.is_view:
                 empty.set_(args[0].untyped_storage(), layout.offset, layout.size, layout.stride)
-        return FakeTensor(self, empty, layout.device)
+        return FakeTensor(self._mode, empty, layout.device)
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,9 +40,24 @@ def without_autocast_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_autograd() -> Iterator[None]:
-    """A backward runs in this thread, and nothing but autograd keeps what it saves."""
-    with torch.autograd.set_multithreading_enabled(False), without_saving_hooks(), without_autocast_cache():
-        yield
+    """A backward runs in this thread and looks for no NaN, and nothing but autograd keeps what it saves."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_anomaly_enabled():
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
+        with torch.autograd.set_multithreading_enabled(False), without_saving_hooks(), without_autocast_cache():
+            yield
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Free what a failed trace's frames hold.
+
+    That may be a guard of torch's. When freed it puts back the dispatcher's state of its time, with autograd off.
+    """
+    with torch._C._PreserveDispatchKeyGuard():
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        gc.collect(0)  # the collector has been paused, so all of the trace's garbage is young
 
 
 class QuietMode(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Fake kernels in place of those of torch's that refuse what the real kernel takes, or copy what it hands back."""
+"""Fake kernels in place of those of torch's that differ from the real kernel in what they refuse or hand back."""
 
 from __future__ import annotations
 
@@ -34,6 +34,13 @@ def _dropout(torchs: Any, input: torch.Tensor, p: float, train: bool | None) -> 
     return input if is_ours() and not (train and p != 0) else torchs(input, p, train)
 
 
+def _product_into(torchs: Any, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """torch's own would cast the result, where the real kernel refuses."""
+    if is_ours() and out.dtype is not a.dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {a.dtype}, but got {out.dtype} instead")
+    return torchs(a, b, out=out)
+
+
 @torch.ops.aten.view.default.py_impl(DispatchKey.ZeroTensor)
 def _view_of_zeros(zeros: torch.Tensor, size: Any) -> torch.Tensor:
     """For the zeros of forward-mode differentiation. torch's own would give a meta tensor that is no fake."""
@@ -43,4 +50,5 @@ def _view_of_zeros(zeros: torch.Tensor, size: Any) -> torch.Tensor:
 
 
 _replace(torch.ops.aten._grouped_mm.default, _grouped_product, DispatchKey.Meta)
+_replace(torch.ops.aten.matmul.out, _product_into, DispatchKey.CompositeImplicitAutograd)
 _replace(torch.ops.aten.dropout.default, _dropout, DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .fx import Operator
+from .fx import Operator, arguments_by_name
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")  # of a factory, whose `out=` form takes them from `out`
 
@@ -31,6 +31,7 @@ def has_ordered_effect(op: Any) -> bool:
     return getattr(holder, "effect", None) is not None
 
 
+@functools.cache
 def parameters(op: Any) -> list[str]:
     return [parameter.name for parameter in op._schema.arguments]
 
@@ -49,6 +50,13 @@ def given_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
     return dict(zip(parameters(op), args)) | kwargs
 
 
+def positional_for(form: Any, op: Any, args: Sequence[Any]) -> list[Any]:
+    """An operator's positional arguments, for its functional form, which may have another order or fewer defaults."""
+    given = arguments_by_name(op, args, {})
+    required = sum(not (p.kwarg_only or p.has_default_value()) for p in form._schema.arguments)
+    return [given[name] for name in parameters(form)[: max(len(args), required)]]
+
+
 @functools.cache
 def returned_arguments(op: Any) -> list[str | None]:
     """For each result, the updated argument that it is, if it is one."""
@@ -56,8 +64,8 @@ def returned_arguments(op: Any) -> list[str | None]:
     return [r.alias_info and owners[frozenset(r.alias_info.before_set)] for r in op._schema.returns]
 
 
-def _signature(op: Any, without: Sequence[str]) -> list[tuple[str, str]]:
-    return [(p.name, str(p.type)) for p in op._schema.arguments if p.name not in without]
+def _signature(op: Any, without: Sequence[str]) -> dict[str, str]:
+    return {p.name: str(p.type) for p in op._schema.arguments if p.name not in without}
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch._functorch.config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
@@ -25,7 +24,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from . import kernels  # noqa: F401
-from .fake_mode import FakeMode
+from .fake_mode import fake_mode
 from .isolation import isolated, keep_forks_usable
 
 SYMBOLIC: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -82,8 +81,7 @@ class Symbols:
     def __init__(self) -> None:
         keep_forks_usable()
         self._env = _Env(duck_shape=False)
-        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self.mode = FakeMode(shape_env=self._env, allow_fallback_kernels=False)
+        self.mode = fake_mode(self._env)
         self.values: list[Any] = []
         self.hints: dict[Any, int] = {}  # by sympy symbol, in the order of `values`
         self.counts: dict[Any, int] = {}

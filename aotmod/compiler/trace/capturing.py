@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 import torch
 
 from ...runtime.torch_api import storage_id
-from ..graph import loops
+from ..graph import loops, updates
 from ..graph.capture import Captured, capture
 from . import settings
 from .aliases import Aliases
@@ -23,7 +23,7 @@ def capture_stretch(
     """Its outputs are what ``aliases`` takes of the tensors, and then the new values of the ``copied`` inputs."""
 
     def function(*given: torch.Tensor) -> Tensors:
-        given = tuple(tensor.clone() if index in copied else tensor for index, tensor in enumerate(given))
+        given = tuple(_laid_out(t, inputs[index]) if index in copied else t for index, t in enumerate(given))
         replay = r.replay([entry.fake for entry in inputs], given)
         with settings.restored(r):
             replay.run(Tape([*stretch.settings, *stretch.entries]))
@@ -41,6 +41,13 @@ def capture_stretch(
     computation.settings = [r.state["default dtype"], r.state["deterministic"]]
     computation.steps = {key: body for bodies in r.bodies for key, body in bodies.items() if key in keys}
     return captured
+
+
+def _laid_out(tensor: torch.Tensor, entry: Input) -> torch.Tensor:
+    """A copy with the input's gaps, which decide whether ``reshape`` gives a view of it."""
+    if updates.has_gaps(entry.fake):
+        return tensor.new_empty_strided(entry.size, entry.stride).copy_(tensor)
+    return tensor.clone()
 
 
 def complete_backward(

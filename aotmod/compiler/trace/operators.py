@@ -221,11 +221,14 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         function = splits.traceable(r, function, next(tensors_in((args, kwargs))))
     function = rewrites.traceable(function, name)
     entry = functools.partial(_on_device, r.devices[-1], function) if r.devices else function
+    outs = [(out, runtime_api.version(out)) for out in tensors_in(kwargs.get("out"))]
     try:
         r.last_read = None
         result = run(r, entry, args, kwargs)
     except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
         return _by_values(r, function, name, args, kwargs)
+    if any(runtime_api.version(out) == before for out, before in outs):  # as matrix_rank does with a fake
+        r.refuse(f"passes out= to {name}, which a trace cannot follow", "Copy the result instead.")
     if function is rewrites.index_by_scalar and result is not None:
         r.false_views += [(each, runtime_api.version(each), r.m.course.place()) for each in (args[0], result)]
     r.shapes.place_guards(in_loop=name in _LOOPS)

@@ -19,6 +19,7 @@ from ...runtime.call.checks import current_state
 from ...runtime.run.randomness import same_random_state
 from ..python.course import Refusal
 from ..python.reads import Reads
+from ..torch_api import fakes
 from . import rolling
 from .attempt import Attempt
 from .choices import Choices, Restart, Traced
@@ -58,7 +59,10 @@ def _attempts(start: Callable[[], Recording], history: History) -> Traced:
             continue
         except (Refusal, Exception) as failure:
             log.debug("an attempt at a trace failed", exc_info=True)
-            if (fallback := _fallback(attempt, failure)) in history.failures or not _ask_for_less(attempt, failure):
+            fallback = _fallback(attempt, failure)
+            is_final = fallback in history.failures or not _ask_for_less(attempt, failure)
+            fakes.release_frames(failure)
+            if is_final:
                 plan = attempt.guards()
                 plan.fallback = fallback
                 history.failures.add(fallback)
