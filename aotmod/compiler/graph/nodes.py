@@ -180,4 +180,5 @@ def _offset(tensor: torch.Tensor) -> Any:
 
 
 def _order(tensor: torch.Tensor) -> list[int] | None:
-    return memory_order([symbolic.hint(s) for n, s in zip(tensor.shape, tensor.stride()) if symbolic.hint(n) != 1])
+    pairs = zip(map(symbolic.expression, tensor.shape), symbolic.hints(tensor.stride()))
+    return memory_order([stride for size, stride in pairs if size != 1])
