@@ -67,11 +67,13 @@ def distinct(m: Machine) -> list[list[int]]:
 def _overlapping(m: Machine, hidden: list[int]) -> list[list[int]]:
     """Whether two objects share a ``__dict__`` matters only where an entry is written in one and read in another."""
     shadows = [shadow for shadow in m.overlay.shadows.values() if type(shadow) is DictShadow]
-    groups = set()
+    groups, unseen = set(), set(hidden)
     for written in (shadow for shadow in shadows if shadow.written):
         names = {step for step in written.keys if written.changes(step)}
         others = (s for s in shadows if s.copy is not None or written.refilled or not names.isdisjoint(s.keys))
-        groups.add(tuple(sorted({s.read for s in others if {s.read, written.read} & set(hidden)} | {written.read})))
+        groups.add(
+            tuple(sorted({s.read for s in others if s.read in unseen or written.read in unseen} | {written.read}))
+        )
     return list(map(list, sorted(groups)))
 
 
