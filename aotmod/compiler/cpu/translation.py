@@ -13,7 +13,6 @@ from ...plan.model import Graph, Node, TensorType
 from ...runtime import torch_api
 from ...runtime.native.target import Target
 from ...runtime.run import graphs
-from ...runtime.run.layout import is_dense
 from ...runtime.source import evaluate
 from .algebra import Polynomial, Symbols, hint
 from .expressions import DTYPES, Real
@@ -24,6 +23,8 @@ from .primitives import Buffer, Call, View
 MAX_EXPRESSION = 2000  # characters of Python for one number. Each step nests it further, and the parser has a limit.
 
 _UNCHECKED_VIEWS = ("aten.as_strided.default", "aten.view.dtype")  # these may reach past their operand's elements
+# ATen gives their results all of the first operand's storage, which `as_strided` could see.
+_COPY_STORAGE = ("aten.copy.default", "aten.slice_scatter.default", "aten.select_scatter.default")
 _TAKE_EMPTY = (
     "aten.cat.default",
     "aten._native_batch_norm_legit_no_training.default",
@@ -45,7 +46,7 @@ class Translation(Translator):
         self._dtypes = [d for d in DTYPES if d is not torch.float16 or "f16c" in target.features or not target.is_x86]
         self.inputs = [self._buffer(graph.tensor_type(len(graph.hints) + i), "input") for i in range(len(graph.inputs))]
         self.invariant = set(self.inputs[len(self.inputs) - shared :])
-        self._reads_gaps = any("as_strided" in node.operator for node in graph.nodes)
+        self._reads_storage = any("as_strided" in node.operator for node in graph.nodes)
         self.constants: list[list[Any]] = []
         self._values: list[Any] = [*map(self.symbols.size, self.symbols.hints), *(b.whole() for b in self.inputs)]
         for node, kind in zip(graph.nodes, graph.types or ()):
@@ -119,7 +120,8 @@ class Translation(Translator):
         if name == "aten.copy_.default":
             require(all(n == 1 or step != 0 for n, step in zip(args[0].size, args[0].stride)))
             return self.copy(*args[:2])
-        require(all(self._can_write(view) for view in _leaves(out) if view))
+        require(all(_has_distinct_elements(view) for view in _leaves(out) if view))
+        require(not (self._reads_storage and name in _COPY_STORAGE))
         rule, count = RULES[name], len(node.args)
         require(views[0].dtype in rule.dtypes)
         keywords = dict(zip(node.kwargs, args[count:]))
@@ -129,14 +131,6 @@ class Translation(Translator):
         later = torch_api.parameters(graphs.resolve(name))[count:]
         rule.write(self, out, *args[:count], *(keywords.get(key, default) for key, default in later))
         return out
-
-    def _can_write(self, view: View) -> bool:
-        """Its elements must be distinct. Where there are gaps between them, ATen's result may hold its operand's."""
-        size, stride = (list(map(hint, numbers)) for numbers in (view.size, view.stride))
-        steps = sorted((step, n) for n, step in zip(size, stride) if n != 1)
-        reach = itertools.accumulate((step * (n - 1) for step, n in steps), initial=0)
-        is_distinct = all(step > before for (step, _), before in zip(steps, reach))
-        return is_dense(size, stride) or (is_distinct and not self._reads_gaps)
 
     def _view(self, base: View, kind: Any) -> Any:
         if isinstance(kind, list):
@@ -183,6 +177,12 @@ class Translation(Translator):
         graph = Graph([0] * (count + len(operands)), [], nodes, outputs)
         self.primitives.append(Call(results, operands, graph))
         return out
+
+
+def _has_distinct_elements(view: View) -> bool:
+    steps = sorted((hint(step), hint(n)) for n, step in zip(view.size, view.stride) if n != 1)
+    reach = itertools.accumulate((step * (n - 1) for step, n in steps), initial=0)
+    return 0 in view.size or all(step > before for (step, _), before in zip(steps, reach))
 
 
 def _text(number: Any) -> str:

@@ -37,7 +37,7 @@ def _derive(wanted: Wanted, hints: list[int]) -> Derivation:
     present: list[bool] = []
 
     def call(node: graphs.Node, values: graphs.Values) -> Any:
-        return portable.call_node([*node[:3], ["frozen"] * ("frozen" in node[3])], values)
+        return portable.call_node(node._replace(tags=[tag for tag in node.tags if tag == "frozen"]), values)
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given = dict(enumerate(symbols.values)) | dict(zip(places, tensors))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -16,6 +19,7 @@ FakeTensor = fake_tensor.FakeTensor
 READS_VALUE = (fake_tensor.DataDependentOutputException, GuardOnDataDependentSymNode)
 SIZED_BY_VALUE = fake_tensor.DynamicOutputShapeException
 READERS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+DEVICE = torch.ops.prim.device.default  # C++ asks this of a fake several times for each operator
 NO_KERNEL = fake_tensor.UnsupportedOperatorException
 PythonNode = torch.autograd.function.BackwardCFunction
 without_modes = _disable_current_modes
@@ -34,7 +38,33 @@ def without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(caching)
 
 
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """A backward runs in this thread and looks for no NaN, and nothing but autograd keeps what it saves."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_anomaly_enabled():
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
+        with torch.autograd.set_multithreading_enabled(False), without_saving_hooks(), without_autocast_cache():
+            yield
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Free what a failed trace's frames hold.
+
+    That may be a guard of torch's. When freed it puts back the dispatcher's state of its time, with autograd off.
+    """
+    with torch._C._PreserveDispatchKeyGuard():
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        gc.collect(0)  # the collector has been paused, so all of the trace's garbage is young
+
+
 class QuietMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off during a trace, and turning it off again for each operator is slow
+
     @classmethod
     def is_infra_mode(cls) -> bool:
         return True  # any other kind of mode raises a flag that stops torch.compile in all threads
@@ -48,6 +78,8 @@ class Counting(QuietMode):
         self._add, self._before = add, before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is DEVICE:
+            return device_of(args[0])
         self._before(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
         if func is not torch.ops.aten.detach.default:
@@ -59,6 +91,16 @@ class Counting(QuietMode):
 def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], edges: Sequence[Any]) -> None:
     engine = torch.autograd.Variable._execution_engine
     engine.run_backward(tuple(outputs), tuple(gradients), True, False, tuple(edges), True, accumulate_grad=False)
+
+
+def device_of(fake: Any) -> torch.device:
+    return fake.fake_device
+
+
+def gradient_for(output: torch.Tensor) -> torch.Tensor:
+    """It is contiguous, or channels-last if the output is."""
+    layout = suggest_memory_format(output)
+    return torch.empty(output.shape, dtype=output.dtype, device=output.device, memory_format=layout)
 
 
 def is_constant(fake: Any) -> bool:
@@ -115,6 +157,12 @@ def without_saving_hooks() -> Iterator[None]:
 
 def forget_value(fake: Any) -> None:
     fake.constant = None
+
+
+def forget_values(fake: Any) -> None:
+    """Its own, and those of all that share its memory."""
+    if fake.constant is not None:
+        fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
 
 def swap(fake: torch.Tensor, other: torch.Tensor) -> None:

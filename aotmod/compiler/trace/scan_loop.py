@@ -46,7 +46,9 @@ def _run(graph: Graph, inputs: list[Any], dead: Container[int] = ()) -> list[Any
     def run(index: int, node: graphs.Node, values: graphs.Values) -> Any:
         is_view = node[0] in ("aten.view.default", "aten._unsafe_view.default")  # saved tensors have other strides
         tags = ["frozen"] * ("frozen" in node[3])
-        value = portable.call_node(["aten.reshape.default" if is_view else node[0], *node[1:3], tags], values)
+        value = portable.call_node(
+            node._replace(operator="aten.reshape.default" if is_view else node[0], tags=tags), values
+        )
         # Not zero times a slope, which may be infinite.
         return _zeros(value.shape, value) if index in dead and isinstance(value, torch.Tensor) else value
 
