@@ -244,8 +244,8 @@ def test_without_a_cpp_compiler_it_warns_once_and_uses_aten(tmp_path):
 
 def test_on_a_torch_that_does_not_fit_it_warns_once_and_runs_eagerly(tmp_path):
     code = """
-        import json, warnings, torch, aotmod, torch._functorch.aot_autograd as changed
-        del changed.aot_export_joint_with_descriptors
+        import json, warnings, torch, aotmod, torch.utils._python_dispatch as changed
+        del changed._get_current_dispatch_mode_stack
         layers, x = [torch.nn.Linear(4, 4), torch.nn.Tanh()], torch.randn(3, 4)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
