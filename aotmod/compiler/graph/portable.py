@@ -108,7 +108,7 @@ def to_portable(
         return ["op", fx.operator_name(value)] if isinstance(value, fx.OPERATORS) else encode(value)
 
     for node in live_nodes(module, outputs):
-        tags = node.meta.get("aotmod", set()) | ({"backward"} if fx.in_backward(node) else set())
+        tags = node.meta.get("aotmod", set())
         if (number := _plain_number(node)) is not None:
             text = to_python(number, names)
             everything = ["list", *symbol_refs.values()]

@@ -15,6 +15,7 @@ from ...runtime.run.layout import copy_exactly, memory_of, span
 from ...runtime.source import accepts, number_symbols
 
 BUDGET = 64 << 20  # bytes of a call's tensors, the smallest first, that are copied or made up. The rest are shared.
+PERIOD = 262_139  # random values, after which they repeat. It is prime, so that no two rows are the same.
 
 
 @dataclass
@@ -57,8 +58,10 @@ def fill(tensor: torch.Tensor, generator: torch.Generator, scale: float = 1, sig
     """Random floats and booleans, in the order of memory. Ints become zeros, which will do as indices."""
     memory = memory_of(tensor)
     wide = torch.complex64 if tensor.is_complex() else torch.float32
-    noise = (torch.randn if signed else torch.rand)(len(memory), generator=generator, dtype=wide)
-    memory.copy_(noise > 0.3 if tensor.dtype is torch.bool else noise * scale * is_inexact(tensor))
+    noise = (torch.randn if signed else torch.rand)(min(len(memory), PERIOD), generator=generator, dtype=wide)
+    noise = (noise > 0.3 if tensor.dtype is torch.bool else noise * scale * is_inexact(tensor)).to(memory)
+    for part in memory.split(PERIOD):
+        part.copy_(noise[: len(part)])
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""Recording and partitioning FX graphs."""
+"""Recording FX graphs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.fx
-import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -67,26 +66,6 @@ def tagging(tags: Collection[str]) -> Iterator[None]:
         if node is last:
             break
         node.meta.setdefault("aotmod", set()).update(tags)
-
-
-def partition(module: torch.fx.GraphModule, output_count: int, optimise: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Split a joint graph by functorch's min-cut."""
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    for node in module.graph.nodes:
-        if "recompute" in node.meta.get("aotmod", ()):
-            node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
-    return min_cut_rematerialization_partition(optimise(module), None, num_fwd_outputs=output_count)
-
-
-def set_phase(node: torch.fx.Node, backward: bool) -> None:
-    """An update or a check belongs to its phase alone, although the other could compute it too."""
-    once = node.target is torch.ops.aten.copy_.default or has_no_result(node.target)
-    node.meta["partitioner_tag"] = ("must_be_in_" if once else "is_") + ("backward" if backward else "forward")
-
-
-def in_backward(node: torch.fx.Node) -> bool:
-    return node.meta.get("partitioner_tag", "").endswith("backward")
 
 
 def is_random(target: Any) -> bool:
