@@ -10,7 +10,7 @@ demo: .venv/has-test
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n 2
 
-# Also, on Inductor: every scenario and workload, the pretrained models, and PyTorch's own samples.
+# Also every scenario on each backend, every workload, the pretrained models, and PyTorch's own samples.
 test-all: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 -m ""
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import aotmod
-from harness import Result, progress, resident_kilobytes, timed, training_step
+from harness import Result, load_extensions, progress, resident_kilobytes, timed, training_step
 from layers import Block, RMSNorm
 
 
@@ -29,6 +29,7 @@ class Parent(nn.Module):
 def first_step(depth):
     """Its seconds and megabytes, and the step. A shallow model has made the builds, which would hide what grows."""
     torch.set_num_threads(1)
+    load_extensions()
     ids = torch.randint(50, (1, 4))
     aotmod.compile(Parent(2), strict=True)(ids).sum().backward()
     model = Parent(depth)

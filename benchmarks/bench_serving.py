@@ -1,8 +1,6 @@
 """Four threads send mixed requests to a cold MiniLM, whose builds are made in the background."""
 
-import os
 import random
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,8 +46,7 @@ def run():
     with torch.no_grad():
         answers = [eager(**each).last_hidden_state for each in requests]
     model, start = aotmod.compile(eager), time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder, aotmod.on_miss("background"):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    with aotmod.on_miss("background"):
         cold = serve(model, requests, answers, until=lambda: aotmod.wait(0))
         assert aotmod.wait(600)
         seconds, before = time.perf_counter() - start, aotmod.stats().eager_calls

@@ -41,6 +41,7 @@ def first_result(model_name, compiler):
     got = call(COMPILERS[compiler](model))
     seconds = time.perf_counter() - start
     torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+    aotmod.wait(600 if model_name in ("blocks", "SmolLM2") else 0)  # their warm starts load the C++ extensions
     return seconds, sum(record.args[0] for record in logged.buffer if record.msg.startswith("checking took"))
 
 
@@ -74,7 +75,7 @@ def checking_cost(title, cold, checking):
 
 def run():
     cold, warm, checking = starts("blocks", ["aotmod", "torch.compile"])
-    yield Result("24 small Blocks, cold start", "s", cold).faster("torch.compile", 1)
+    yield Result("24 small Blocks, cold start", "s", cold).faster("torch.compile", 7)
     yield Result("24 small Blocks, warm start", "s", warm).faster("torch.compile", 30)
     yield checking_cost("24 small Blocks", cold, checking)
     cold, warm, checking = starts("SmolLM2", ["aotmod", "compile_layers"])

@@ -19,6 +19,8 @@ with torch.no_grad():
     print(f"first call: {time.perf_counter() - start:.2f} s, {aotmod.stats()}")
     torch.testing.assert_close(out, eager(x), atol=1e-4, rtol=1e-4)
     print(f"matches eager to {(out - eager(x)).abs().max():.1e}\n\n{aotmod.explain(model)}\n")
+    print("waiting for the C++ extensions, which are compiled once for this machine if it has a compiler\n")
+    aotmod.wait()
     timings = interleave({"eager": lambda: eager(x), "aotmod": lambda: model(x)})
 
 for name, timing in timings.items():

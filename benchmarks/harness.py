@@ -1,11 +1,17 @@
 """What all benchmarks share: results with their targets, and timing that first checks against eager."""
 
 import dataclasses
+import os
 import sys
+from pathlib import Path
+from unittest import mock
 
 import torch
 
+from aotmod.dispatch import extensions
 from aotmod.tools.timing import interleave
+
+OUT = Path(__file__).parent / "out"
 
 
 @dataclasses.dataclass
@@ -40,6 +46,13 @@ class Result:
 
 def progress(text):
     print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def load_extensions():
+    """Steady-state figures are with the C++ extensions. The benchmarks' processes share one compilation of them."""
+    with mock.patch.dict(os.environ, AOTMOD_NO_CACHE="0", AOTMOD_CACHE_DIR=str(OUT / "extensions")):
+        extensions.request()
+        extensions.wait(None)
 
 
 def timed(calls, rounds, seconds=0.03):

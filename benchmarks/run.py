@@ -1,6 +1,6 @@
 """Run the benchmarks, each in a process of its own, and write a table, JSON and a chart to benchmarks/out/.
 
-python benchmarks/run.py [calls decoding depth layers models serving shapes start steps tracing]
+python benchmarks/run.py [calls decoding depth layers models no_compiler serving shapes start steps tracing]
 """
 
 import argparse
@@ -13,10 +13,9 @@ import sys
 import warnings
 from pathlib import Path
 
-from harness import Result, Target
+from harness import OUT, Result, Target, load_extensions
 
 HERE = Path(__file__).parent
-OUT = HERE / "out"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
 
 
@@ -26,6 +25,8 @@ def measure(name):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if name not in ("no_compiler", "serving", "start"):
+        load_extensions()
     results = [dataclasses.asdict(result) for result in importlib.import_module(f"bench_{name}").run()]
     (OUT / f"{name}.json").write_text(json.dumps(results))
 

@@ -1,11 +1,10 @@
-"""PyTorch's own samples of its modules, and its operators, on the default backend against eager.
+"""All of PyTorch's own float32 samples of its modules and operators, on the default backend against eager.
 
 A sample may run eagerly, but it must not be wrong, and its kernels must need no repair.
 """
 
 import copy
 import functools
-import itertools
 
 import pytest
 import torch
@@ -15,14 +14,9 @@ import aotmod
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
 
-SHARDS = 24
+SHARDS, TOGETHER = 24, 8  # so many samples of an operator make one graph
 # Their results are uninitialised, or are not unique.
 UNDEFINED = "empty", "resize", "as_strided", "svd", "pca", "eig", "linalg.lstsq", "jiterator", "sparse"
-
-
-def spread(samples, count):
-    samples = list(itertools.islice(samples, 60))
-    return samples[len(samples) // (2 * count) :: len(samples) // count + 1]
 
 
 def observe(function, module, calls):
@@ -71,13 +65,13 @@ def test_operators(shard):
     usable = [op for op in op_db if torch.float32 in op.dtypes and not any(word in op.name for word in UNDEFINED)]
     wrong, built = [], []
     for op in usable[shard::SHARDS]:
-        aotmod.reset()
-        samples = spread(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd), 3)
+        samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
         calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
-        function = functools.partial(call_each, op.op)
-        compiled = aotmod.compile(function)
-        wrong += compare(op.full_name, function, compiled, [torch.nn.Module()] * 2, calls)
-        built.append(report(op.full_name, compiled))
+        for first in range(0, len(calls), TOGETHER):
+            aotmod.reset()
+            compiled = aotmod.compile(function := functools.partial(call_each, op.op))
+            wrong += compare(op.full_name, function, compiled, [torch.nn.Module()] * 2, calls[first : first + TOGETHER])
+            built.append(report(op.full_name, compiled))
     assert not wrong and any(built)
 
 
@@ -87,10 +81,10 @@ def test_modules(shard):
 
     wrong, built = [], []
     for info in module_db[shard::SHARDS]:
-        aotmod.reset()
         for training in (True, False) if info.train_and_eval_differ else (True,):
             samples = info.module_inputs_func(info, "cpu", torch.float32, requires_grad=True, training=training)
-            for sample in spread((sample for sample in samples if sample.forward_input), 2):
+            for sample in (sample for sample in samples if sample.forward_input):
+                aotmod.reset()
                 module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
                 modules = module.train(training), aotmod.compile(copy.deepcopy(module))
                 calls = [(sample.forward_input.args, sample.forward_input.kwargs)]

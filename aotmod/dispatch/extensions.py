@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -95,9 +96,8 @@ def _compile(job: _Job, name: str) -> bytes:
     command += [f"-I{torch_folder / 'include'}", f"-I{sysconfig.get_path('include')}", f"{name}.cpp"]
     command += [f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-s"]
-    with tempfile.TemporaryDirectory(
-        prefix="compiling-", dir=cache.usable_folder(), ignore_cleanup_errors=True
-    ) as folder:
+    folder = tempfile.mkdtemp(prefix="compiling-", dir=cache.usable_folder())  # which no forked child may remove
+    try:
         job.compiler = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", *command, "-o", f"{folder}/{name}.so"],
             cwd=Path(loader.__file__).parent,
@@ -109,10 +109,12 @@ def _compile(job: _Job, name: str) -> bytes:
             start_new_session=True,
         )
         with job.compiler as compiler:
-            output = "" if job.is_closed or not compiler.stdout else compiler.stdout.read()
+            output = compiler.stdout.read() if compiler.stdout and not job.is_closed else ""
             if job.is_closed or compiler.wait():
-                raise OSError(f"{command[0]} says {output[:2000]}")
+                raise OSError("the program has ended" if job.is_closed else f"{command[0]} says {output[:2000]}")
             return Path(folder, f"{name}.so").read_bytes()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @atexit.register

@@ -1,1 +1,1 @@
-"""Runs plans and builds. On the CPU it needs neither Dynamo nor Inductor's compiler."""
+"""Runs plans and builds. By default, on the CPU, it needs neither Dynamo nor Inductor's compiler."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import api
+from ..dispatch import extensions, process
 from ..plan.errors import summary
 from ..runtime.run.randomness import same_random_state
 from .copies import Subject
@@ -75,6 +76,8 @@ def benchmark(module: Any, /, *args: Any, **kwargs: Any) -> Benchmark:
                 notes.append(f"torch.compile failed: {summary(error)}")
             else:
                 functions[name] = function
+        with process.progress("compiling the C++ extensions, once for this machine"):
+            extensions.wait(None)
         if api.stats().eager_calls > start:
             notes.append("some of aotmod's calls ran eagerly: see the warning, or aotmod.explain")
         elif kernels := _bare_kernels(ours):

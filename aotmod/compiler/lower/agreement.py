@@ -30,7 +30,7 @@ def differences(wanted: Results, got: Results, alternatives: Iterable[Results]) 
     doubts = {
         key: _Doubt(value, got[key])
         for key, value in wanted.items()
-        if key not in unlike and value is not None and not torch.equal(value, got[key])
+        if key not in unlike and value is not None and not torch.equal(*map(_comparable, (value, got[key])))
     }
     pending = iter(() if unlike else alternatives)
     while (doubts := {key: doubt for key, doubt in doubts.items() if not doubt.is_settled()}) and (
