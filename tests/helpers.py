@@ -71,8 +71,9 @@ def pair(module, **options):
 
 
 def start_python(code, cwd, **environment):
+    """Unless it is given a ``CXX``, it compiles no C++ extension."""
     path = os.pathsep.join(map(str, (TESTS, TESTS.parent / "benchmarks", TESTS.parent)))
-    env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **environment}
+    env = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CXX": "missing", **environment}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.Popen(command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 

@@ -176,7 +176,10 @@ class Layout(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """``allocate`` the results, ``run`` a function, ``call`` a graph on ATen, or ``free`` the operands."""
+    """``allocate`` a result, ``run`` a function, ``call`` a graph on ATen, or ``free`` the operands.
+
+    The result of an allocation may have the memory of an operand that nobody else holds.
+    """
 
     kind: str
     operands: list[Layout]

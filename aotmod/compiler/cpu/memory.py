@@ -17,13 +17,15 @@ MAX_FRAME = 1 << 20
 class Block:
     """The memory of some buffers, one after another, from the ``first`` primitive that uses it to the ``last``.
 
-    It is exposed if a tensor is made of it, which anyone may keep.
+    It is exposed if a tensor is made of it, which anyone may keep. It takes the memory of its ``donor``, such as a
+    saved tensor, if nobody else turns out to hold that.
     """
 
     buffer: Buffer
     first: int
     last: int
     is_exposed: bool
+    donor: Block | None = None
     place: int = 0  # its slot or, inverted, its offset in the frame
 
     @property
@@ -50,42 +52,45 @@ class MemoryPlan:
         last |= {buffer: len(primitives) + 1 for buffers in uses[:prologue] for buffer in buffers}
         exposed = set(outputs).union(*(each.reads for each in primitives if isinstance(each, Call)))
         self.blocks = {buffer: Block(buffer, -1, last.get(buffer, -1), True) for buffer in inputs}
-        idle: dict[object, list[Block]] = collections.defaultdict(list)
-        for position, buffers in enumerate([*uses, outputs]):
-            primitive = primitives[position] if position < len(primitives) else None
-            ending = [b for b in buffers if last[b] == position and b.origin == "temporary" and b not in exposed]
+        self._idle: dict[object, list[Block]] = collections.defaultdict(list)
+        for position, (primitive, buffers) in enumerate(zip([*primitives, None], [*uses, outputs])):
+            ending = [buffer for buffer in buffers if last[buffer] == position and buffer not in exposed]
             for buffer in (buffer for buffer in buffers if buffer not in self.blocks):
-                block = self._overwritten(primitive, buffer, ending) if buffer.origin == "temporary" else None
-                spare = idle[buffer.dtype, buffer.extent] if buffer.origin == "temporary" else []
-                if not block and spare and (hint(spare[-1].size) <= MAX_SMALL or spare[-1].last == position - 1):
-                    block = spare.pop()
-                block = self.blocks[buffer] = block or Block(buffer, position, position, False)
+                block = self.blocks[buffer] = self._block_for(buffer, position, primitive, ending)
                 block.last, block.is_exposed = last[buffer], buffer in exposed or buffer.origin == "result"
-            for buffer in ending:
-                idle[buffer.dtype, buffer.extent].append(self.blocks[buffer])
+            for buffer in (buffer for buffer in ending if buffer.origin == "temporary"):
+                self._idle[buffer.dtype, buffer.extent].append(self.blocks[buffer])
 
         self.slots: list[Block] = []
         self.frame = 0
         for block in dict.fromkeys(self.blocks.values()):
-            if (
-                not block.is_exposed
-                and isinstance(size := block.size, int)
-                and size <= min(MAX_SMALL, MAX_FRAME - self.frame)
-            ):
+            room = min(MAX_SMALL, MAX_FRAME - self.frame)
+            if not block.is_exposed and isinstance(size := block.size, int) and size <= room:
                 block.place, self.frame = ~self.frame, self.frame + (size + 63) // 64 * 64
             else:
                 block.place = len(self.slots)
                 self.slots.append(block)
 
-    def _overwritten(self, primitive: Primitive | None, buffer: Buffer, ending: list[Buffer]) -> Block | None:
-        """The memory of an operand that a loop reads for the last time, at the very elements that it writes."""
-        if not isinstance(primitive, Loop) or primitive.is_scatter or primitive.reduced:
-            return None
-        for old in ending:
-            places = {access[1:] for access in primitive.accesses if access.buffer in (old, buffer)}
-            is_gathered = any(load.args and load.data.buffer is old for load in primitive.loads)
-            is_like = (old.dtype, old.extent) == (buffer.dtype, buffer.extent) and old not in primitive.writes
-            if is_like and len(places) == 1 and not is_gathered and old in self.blocks:
-                ending.remove(old)
-                return self.blocks[old]
-        return None
+    def _block_for(self, buffer: Buffer, position: int, primitive: Primitive | None, ending: list[Buffer]) -> Block:
+        """An operand whose memory it takes is removed from those that are ``ending`` here."""
+        block, spare = Block(buffer, position, position, False), self._idle[buffer.dtype, buffer.extent]
+        if buffer.origin != "temporary":
+            return block
+        olds = [old for old in ending if isinstance(primitive, Loop) and _may_overwrite(primitive, buffer, old)]
+        if own := next((old for old in olds if old.origin == "temporary"), None):
+            ending.remove(own)
+            return self.blocks[own]
+        if spare and (hint(block.size) <= MAX_SMALL or spare[-1].last == position - 1):
+            return spare.pop()
+        if olds and hint(block.size) > MAX_SMALL:
+            ending.remove(olds[0])
+            block.donor = self.blocks[olds[0]]
+        return block
+
+
+def _may_overwrite(loop: Loop, buffer: Buffer, old: Buffer) -> bool:
+    """Whether the loop reads an operand only at the very elements that it writes."""
+    places = {access[1:] for access in loop.accesses if access.buffer in (old, buffer)}
+    is_gathered = any(load.args and load.data.buffer is old for load in loop.loads)
+    is_like = (old.dtype, old.extent) == (buffer.dtype, buffer.extent) and old not in loop.writes
+    return is_like and len(places) == 1 and not (is_gathered or loop.is_scatter or loop.reduced)

@@ -113,8 +113,9 @@ class _Scheduler:
             is_much = not all(isinstance(size, int) for size in sizes) or sum(map(hint, sizes)) > 2 * MAX_SMALL
             if isinstance(primitive, Call) or (is_much and starting[position]):
                 self._end_segment()
-            if starting[position]:
-                self.instructions.append(Instruction("allocate", [], self._wholes(starting[position])))
+            for block in starting[position]:
+                donors = [block.donor] if block.donor else []
+                self.instructions.append(Instruction("allocate", self._wholes(donors), self._wholes([block])))
             if isinstance(primitive, Call):
                 operands, results = (list(map(self.layout, views)) for views in (primitive.operands, primitive.results))
                 self.instructions.append(Instruction("call", operands, results, graph=primitive.graph))

@@ -22,6 +22,18 @@ _KEEP_OFFSET = {
     getattr(torch.ops.aten, name).default
     for name in ("copy", "select_scatter", "slice_scatter", "diagonal_scatter", "as_strided_scatter")
 }
+_NORMS = {
+    torch.ops.aten._native_batch_norm_legit.no_stats,
+    *(
+        getattr(torch.ops.aten, f"_native_batch_norm_legit{form}").default
+        for form in ("", "_functional", "_no_training")
+    ),
+    *(
+        getattr(torch.ops.aten, f"native_{kind}_norm{way}").default
+        for kind in ("batch", "group", "layer")
+        for way in ("", "_backward")
+    ),
+}
 
 
 class _Unusual(Exception):
@@ -70,6 +82,7 @@ class _Shortcut:
         if answer := _answers.get(key):
             return self._result(answer, args)
         result = self._torchs(func, types, args, kwargs)
+        result = _with_real_dtypes(args, result) if func in _NORMS else result
         if key and type(result) is FakeTensor:
             self._remember(key, result, args)
         return result
@@ -109,6 +122,15 @@ class _Shortcut:
             if answer.is_view:
                 empty.set_(args[0].untyped_storage(), layout.offset, layout.size, layout.stride)
         return FakeTensor(self._mode, empty, layout.device)
+
+
+def _with_real_dtypes(args: Any, results: Any) -> Any:
+    """On the CPU, a norm of 16-bit floats has float32 statistics exactly if its parameters are. The fakes differ."""
+    if not args[0].is_cpu or args[0].dtype not in (torch.bfloat16, torch.float16):
+        return results
+    is_mixed = any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
+    dtypes = [args[0].dtype, *[torch.float32 if is_mixed else args[0].dtype] * len(results)]
+    return tuple(each if each is None else each.to(dtype) for each, dtype in zip(results, dtypes))
 
 
 @functools.cache

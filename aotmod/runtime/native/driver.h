@@ -150,10 +150,18 @@ class Call {
     }
   }
 
-  void allocate(const Layout& layout) {
+  // Memory from elsewhere, such as NumPy's or a file's, may have users that its storage does not count.
+  bool is_spare(const c10::Storage& storage, size_t bytes) const {
+    return !keeps_memory_ && storage.use_count() == 1 && storage.nbytes() == bytes &&
+           storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
+  }
+
+  void allocate(const Layout& layout, const std::vector<Layout>& donors) {
     c10::Storage& storage = slots_[layout.slot].storage;
     if (!storage || storage.use_count() > 1) {
-      storage = new_storage(extent(known(layout.size), known(layout.stride), layout.dtype.itemsize()));
+      const int64_t bytes = extent(known(layout.size), known(layout.stride), layout.dtype.itemsize());
+      const c10::Storage* donated = donors.empty() ? nullptr : &slots_[donors[0].slot].storage;
+      storage = donated && is_spare(*donated, bytes) ? *donated : new_storage(bytes);
     }
     data(layout.slot) = static_cast<char*>(storage.mutable_data());
   }
@@ -226,7 +234,7 @@ class Call {
         each.code(table_.data());
         if (table_[kFailed]) refuse("a kernel met a value that ATen refuses, or found no memory");
       } else if (each.kind == Instruction::kAllocate) {
-        for (const Layout& layout : each.results) allocate(layout);
+        allocate(each.results[0], each.operands);
       } else if (each.kind == Instruction::kCall) {
         call_aten(each);
       } else if (!keeps_memory_) {

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..algebra import Size, floor_divide, product
-from ..expressions import FLOATS, Expr, apply
+from ..expressions import FLOATS, Expr, apply, opmath
 from ..primitives import View
 from .reductions import mean, moments, total
 from .translator import Translator, kept, require, require_same_dtype, rule
 
 Results = Sequence[Any]  # views, and None for a gradient that is not wanted
+
+
+def _require_dtypes(x: View, *parameters: View | None) -> None:
+    """ATen takes float32 parameters for a 16-bit input, if all of them are."""
+    require({each.dtype for each in parameters if each} in (set(), {x.dtype}, {opmath(x.dtype)}))
 
 
 def _affine(t: Translator, value: Expr, size: Sequence[Size], weight: View | None, bias: View | None) -> Expr:
@@ -21,7 +26,7 @@ def _affine(t: Translator, value: Expr, size: Sequence[Size], weight: View | Non
 
 def _normalise(t: Translator, out: Results, x: View, dims: Sequence[int], weight: Any, bias: Any, eps: Any) -> Any:
     """Writes the result, the mean and the inverse deviation. Returns the mean and the sum of squared deviations."""
-    require_same_dtype(x, weight, bias, *out)
+    _require_dtypes(x, weight, bias)
     centre, squares = moments(t, x, dims)
     scale = t.computed(centre.size, 1 / apply("sqrt", squares / product(x.size[dim] for dim in dims) + eps))
     normal = (t.read(x, x.size) - t.read(centre, x.size)) * t.read(scale, x.size)
@@ -33,7 +38,8 @@ def _normalise(t: Translator, out: Results, x: View, dims: Sequence[int], weight
 
 def _differentiate(t: Translator, out: Results, views: Sequence[Any], dims: Sequence[int], shared: Any) -> None:
     """The statistics were taken over ``dims``, if any, and the weight is the same along the ``shared`` ones."""
-    require_same_dtype(*out, *views)
+    require_same_dtype(*views[:2])
+    _require_dtypes(views[1], views[4])
     size = views[0].size
     g, x, centre, scale, weight = (view and t.read(view, size) for view in views)
     normal, slope = (x - centre) * scale, g * weight if weight else g
@@ -101,7 +107,7 @@ def _inverse_deviation(t: Translator, variance: View, eps: Any) -> Expr:
 def _batch_norm_by_averages(t: Translator, out: Results, x: View, *args: Any) -> None:
     """As ATen does, it folds the four vectors into a factor and a term for each channel."""
     weight, bias, centre, variance = (_per_channel(t, each, x) for each in args[:4])
-    require_same_dtype(x, weight, bias, centre, variance)
+    _require_dtypes(x, weight, bias, centre, variance)
     require(all(0 in each.size for each in out[1:]))
     size = centre.size
     factor = t.computed(size, _affine(t, _inverse_deviation(t, variance, args[5]), size, weight, None))
@@ -109,12 +115,20 @@ def _batch_norm_by_averages(t: Translator, out: Results, x: View, *args: Any) ->
     t.write(out[0], apply("fma", *(t.read(each, x.size) for each in (x, factor, term))))
 
 
+@rule("_native_batch_norm_legit.no_stats", FLOATS)
+def _batch_norm_without_averages(t: Translator, out: Results, x: View, *args: Any) -> None:
+    training, _, eps = args[2:]
+    require(training)
+    weight, bias, *stats = (_per_channel(t, each, x) for each in (*args[:2], *out[1:]))
+    _normalise(t, [out[0], *stats], x, [0, *range(2, x.rank)], weight, bias, eps)
+
+
 @rule("_native_batch_norm_legit_functional", FLOATS)
 def _batch_norm(t: Translator, out: Results, x: View, *args: Any) -> None:
     training, momentum, eps = args[4:]
     weight, bias, old_centre, old_variance, *stats = (_per_channel(t, each, x) for each in (*args[:4], *out[1:]))
     require(training and type(momentum) is float)
-    require_same_dtype(x, old_centre, old_variance, *stats)
+    _require_dtypes(x, weight, bias, old_centre, old_variance)
     dims = [0, *range(2, x.rank)]
     size, freedom = kept(x.size, dims), product(x.size[dim] for dim in dims) - 1
     centre, squares = _normalise(t, [out[0], *stats[:2]], x, dims, weight, bias, eps)
@@ -129,6 +143,6 @@ def _batch_norm_backward(t: Translator, out: Results, g: View, x: View, *args: A
     require(all(statistics) and all(bool(result) >= flag for result, flag in zip(out, wanted)))
     weight, centre, scale, *sums = (_per_channel(t, each, x) for each in (args[0], *statistics, *out[1:]))
     if not training:
-        scale = t.write(t.temporary(scale.size, scale.dtype), _inverse_deviation(t, scale, eps))
+        scale = t.computed(scale.size, _inverse_deviation(t, scale, eps))
     dims = [0, *range(2, x.rank)]
     _differentiate(t, [out[0], *sums], (g, x, centre, scale, weight), dims if training else [], dims)
