@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from aotmod.runtime.run import reference
+from harness import peak_megabytes
 from helpers import close, compile, counts, gradients, pair, same_training
 
 
@@ -269,3 +270,16 @@ def test_a_layer_is_compiled_under_anomaly_detection():
         same_training(*pair(nn.Linear(2, 2)), torch.ones(2))
         assert torch.is_anomaly_check_nan_enabled()
     assert counts() == (1, 1)
+
+
+def test_checkpoints_in_one_graph_are_computed_again_one_at_a_time():
+    weights = [torch.randn(256, 256, requires_grad=True) for _ in range(8)]
+
+    def run(x):
+        for weight in weights:
+            x = checkpoint(lambda x, w=weight: ((x @ w).relu() @ w).relu() @ w, x @ weight / 4096, use_reentrant=False)
+        return x
+
+    compiled, x = compile(run), torch.randn(4096, 256)
+    peaks = [peak_megabytes(lambda f=f: torch.autograd.grad(f(x).sum(), weights)) for f in (compiled, run)]
+    assert peaks[0] < 1.1 * peaks[1] and counts() == (1, 1)

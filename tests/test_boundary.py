@@ -193,3 +193,25 @@ def test_a_layer_whose_class_refers_to_it_is_freed():
     layers = [make() for _ in range(5)]
     gc.collect(), gc.collect()
     assert sum(layer() is not None for layer in layers) <= 1  # a variant remembers the last class that it saw
+
+
+@linux
+def test_object_code_loads_where_the_free_pages_lie_gigabytes_apart(tmp_path):
+    code = """
+        import ctypes, json, torch, aotmod
+        from layers import Block
+        libc, gap = ctypes.CDLL(None), 3 << 30
+        libc.mmap.restype = ctypes.c_size_t
+        libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+        libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
+        reserve = lambda size: libc.mmap(0, size, 0, 0x22, -1, 0)  # private and anonymous, with no access
+        aotmod.compile(torch.sin)(torch.ones(2))
+        start = reserve(600 * gap)
+        while reserve(4096) > start:
+            pass
+        for index in range(1, 600):
+            libc.munmap(start + index * gap, 4096 * (1 + index % 4))
+        block, x = Block(), torch.randn(1, 40, 64)
+        print(json.dumps(torch.allclose(aotmod.compile(block, strict=True)(x), block(x), atol=1e-5)))
+    """
+    assert run_python(code, tmp_path)

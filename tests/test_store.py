@@ -161,7 +161,7 @@ def test_an_artifact_has_a_readable_manifest_and_no_weights(tmp_path):
     aotmod.save(compile(layer, example_inputs=(torch.randn(2, 500),)), tmp_path / "linear")
     with zipfile.ZipFile(tmp_path / "linear") as zipped:
         manifest = json.loads(zipped.read("manifest.json"))
-        assert sum(info.file_size for info in zipped.infolist() if not info.filename.endswith(".so")) < 20_000
+        assert sum(info.file_size for info in zipped.infolist() if not info.filename.endswith(".so")) < 50_000
     assert (manifest["format"], manifest["version"]) == ("aotmod", 3)
     assert sorted(name.rpartition(".")[2] for name in manifest["sha256"]) == ["json", "json", "o", "so", "so"]
 

@@ -38,11 +38,10 @@ def partition(computation: Computation) -> tuple[Graph, Graph]:
     same = {joint.laid_out(index): index for index in results}
     kept = [same.get(index, index) for index in saved]
     inputs = range(first, gradients.start)
-    forward = joint.extract(
-        inputs, [*results, *kept, *effects - later], [*graph.outputs[:count], *(["ref", i] for i in kept)]
-    )
+    outputs = [*graph.outputs[:count], *(["ref", index] for index in kept)]
+    forward = joint.extract(inputs, [*results, *kept, *effects - later], outputs, joint.everything)
     _separate(forward, count)
-    return forward, joint.extract([*saved, *gradients], wanted, graph.outputs[count:])
+    return forward, joint.extract([*saved, *gradients], wanted, graph.outputs[count:], later)
 
 
 def _has_effect(node: Node) -> bool:
@@ -79,8 +78,18 @@ class _Joint:
         """The value that it is, where it only keeps that value's layout."""
         return self.operands[index][0] if index in self.nodes and self.nodes[index].operator == "lay_out" else index
 
-    def extract(self, inputs: Sequence[int], wanted: Iterable[int], outputs: list[Any]) -> Graph:
-        chosen = sorted(self.needed(wanted, set(inputs)).difference(inputs, range(self.first)))
+    def extract(self, inputs: Sequence[int], wanted: Iterable[int], outputs: list[Any], own: set[int]) -> Graph:
+        """Its ``own`` nodes keep their order. Any other comes just before its first use, to be held briefly."""
+        left = self.needed(wanted, set(inputs)).difference(inputs, range(self.first))
+        chosen: list[int] = []
+        for index in [*sorted(left & own), *sorted(left - own)]:
+            pending, found = [index], []
+            while pending:
+                if (used := pending.pop()) in left:
+                    left.remove(used)
+                    found.append(used)
+                    pending += self.operands[used]
+            chosen += sorted(found)
         numbers = {old: new for new, old in enumerate([*range(self.first), *inputs, *chosen])}
 
         def renumbered(data: Any) -> Any:
@@ -160,7 +169,13 @@ class _Cut:
             return False
         if "recompute" in node.tags:
             return True
-        return None if _is_elementwise(node) and index not in self._in_memory[True] else False
+        is_cheap = index not in self._in_memory[True] or self._only_scales(index)
+        return None if _is_elementwise(node) and is_cheap else False
+
+    def _only_scales(self, index: int) -> bool:
+        """As a norm's weight does. That is worth repeating even where it cannot fuse."""
+        sizes = [getattr(self._joint.types[each], "size", None) for each in (index, *self._joint.operands[index])]
+        return self._joint.nodes[index].operator == "aten.mul.Tensor" and sizes[1:].count(sizes[0]) == 1
 
     def _cost(self, index: int) -> float:
         kind = self._joint.types[index]

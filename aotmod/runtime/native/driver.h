@@ -20,6 +20,7 @@ struct Layout {
   int64_t slot = 0, offset = 0;
   Numbers size, stride;
   Form form = kNone;
+  bool is_last = false;  // of the outputs in its slot
   caffe2::TypeMeta dtype;
   PyObject* python_dtype = nullptr;
 
@@ -71,6 +72,9 @@ struct Schedule : Kernels {
       }
     };
     note(outputs);
+    for (auto each = outputs.begin(); each != outputs.end(); each++) {
+      each->is_last = std::none_of(each + 1, outputs.end(), [&](const Layout& later) { return later.slot == each->slot; });
+    }
     for (const Instruction& each : instructions) {
       if (each.kind == Instruction::kCall) note(each.operands);
     }
@@ -124,8 +128,8 @@ class Call {
   int64_t number(int64_t n) const { return n >= 0 ? n : table_[kSlots + slots_.size() + ~n]; }
 
   Numbers known(const Numbers& sizes) const {
-    Numbers found(sizes);
-    for (int64_t& n : found) n = number(n);
+    Numbers found;
+    for (int64_t n : sizes) found.push_back(number(n));
     return found;
   }
 
@@ -245,10 +249,10 @@ class Call {
 
   at::TensorBase tensor(const Layout& layout) {
     if (layout.form == Layout::kNone) return {};
-    const Slot& slot = slots_[layout.slot];
+    Slot& slot = slots_[layout.slot];
     if (layout.form != Layout::kView && slot.tensor.defined()) return slot.tensor;
     const int64_t start = (data(layout.slot) - static_cast<const char*>(slot.storage.data())) / layout.dtype.itemsize();
-    return new_tensor(slot.storage, layout.dtype, known(layout.size), known(layout.stride), start + number(layout.offset));
+    return new_tensor(layout.is_last ? std::move(slot.storage) : slot.storage, layout.dtype, known(layout.size), known(layout.stride), start + number(layout.offset));
   }
 };
 

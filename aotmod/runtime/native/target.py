@@ -98,7 +98,8 @@ def link(binary: bytes, externals: Iterable[str]) -> Any:
         if not (address := address_of(symbol)):  # LLVM would abort the process
             raise ImportError(f"this torch has no function {symbol}")
         llvm.add_symbol(symbol, address)
-    engine, start = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine()), 0
+    # llvmlite's own memory manager keeps an object's sections together. Too far apart, they would abort the process.
+    engine, start = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine(), use_lmm=True), 0
     while start < len(binary):
         end = start + 4 + int.from_bytes(binary[start : start + 4], "little")
         engine.add_object_file(llvm.ObjectFileRef.from_data(binary[start + 4 : end]))
