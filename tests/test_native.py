@@ -228,3 +228,13 @@ def test_a_query_of_nan_spoils_no_gradient_of_a_value_that_it_does_not_see():
     got, wanted = (torch.autograd.grad(run(query, key, value).sum(), value)[0] for run in (compiled, attend))
     close(got[..., 3:, :], wanted[..., 3:, :])
     assert got[..., 3:, :].isfinite().all() and is_fused(compiled)
+
+
+@torch.no_grad()
+def test_one_build_serves_strided_windows_at_every_image_size():
+    stages = [nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(3, 4, 4, 3), nn.MaxPool2d(2, ceil_mode=True)]
+    layer = nn.Sequential(*stages, nn.AvgPool2d(2, 1))
+    compiled = compile(layer, dynamic=True)
+    for height, width in zip(range(100, 124), range(140, 90, -1)):
+        close(compiled(x := torch.randn(3, 2, height, width)), layer(x))
+    assert not aten_calls(compiled) and counts()[0] == counts()[1]

@@ -133,6 +133,10 @@ def maximum(a: Size, b: Size) -> Size:
     return _atom(f"max({a}, {b})", max(hint(a), hint(b)), max(least(a), least(b)))
 
 
+def minimum(a: Size, b: Size) -> Size:
+    return a + b - maximum(a, b)
+
+
 def _atom(text: str, value: int, bound: float) -> Polynomial:
     return Polynomial({(Atom(text, value, bound),): 1})
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..algebra import Size, floor_divide, hint, product
+from ..algebra import Size, floor_divide, hint, least, minimum, product
 from ..expressions import FLOATS, HALVES, Expr, apply, as_expr, opmath, where
 from ..primitives import Product, View, dense_strides
 from .linear import leave_to_libraries
@@ -32,10 +32,7 @@ def _deal(t: Translator, plane: View, x: View, shifts: Sequence[int], steps: Seq
     """Copy ``x[..., i * step + shift]`` to ``plane[..., i]``, wherever both exist."""
     for dim, shift, step in zip(range(-len(steps), 0), shifts, steps):
         first = max(-(shift // step), 0)
-        there, room = floor_divide(x.size[dim] - 1 - shift, step) + 1, plane.size[dim]
-        end = min(there, room, key=hint)
-        t.assume_at_least(room, end)
-        t.assume_at_least(there, end)
+        end = minimum(floor_divide(x.size[dim] - 1 - shift, step) + 1, plane.size[dim])
         if hint(end) <= first:
             return t.assume_at_least(first, end)
         t.assume_at_least(end, first + 1)
@@ -103,12 +100,14 @@ def _convolution(t: Translator, out: View, x: View, weight: View, bias: View | N
     t.copy(out, kept)
 
 
-def _windows(t: Translator, out: View, x: View, border: float, *geometry: list[int]) -> dict[tuple[int, int], Expr]:
+def _windows(
+    t: Translator, out: View, x: View, border: float, overhangs: bool, *geometry: list[int]
+) -> dict[tuple[int, int], Expr]:
     """The elements of each window, by their row and column in it, for a loop over the result."""
     window, steps, padding, dilation = geometry
     require(math.prod(window) <= MAX_TAPS and _has_channels_first(x))
     size = [(n - 1) * step + (k - 1) * gap + 1 for n, step, k, gap in zip(out.size[-2:], steps, window, dilation)]
-    if any(padding) or any(hint(need) > hint(n) for need, n in zip(size, x.size[-2:])):
+    if any(padding) or (overhangs and any(least(n - need) < 0 for need, n in zip(size, x.size[-2:]))):
         padded = t.write(t.temporary([*x.size[:-2], *size], x.dtype), border)
         _deal(t, padded, x, [-pad for pad in padding], [1, 1])
         x = padded
@@ -123,7 +122,7 @@ def _windows(t: Translator, out: View, x: View, border: float, *geometry: list[i
 
 @rule("max_pool2d_with_indices", FLOATS)
 def _max_pool(
-    t: Translator, out: list[View], x: View, window: Any, steps: Any, padding: Any, gaps: Any, _: Any
+    t: Translator, out: list[View], x: View, window: Any, steps: Any, padding: Any, gaps: Any, rounds_up: bool
 ) -> None:
     """The first of the largest elements, or the last NaN."""
     geometry = _, steps, padding, gaps = [_per_dim(each, 2) for each in (window, steps or window, padding, gaps)]
@@ -132,7 +131,7 @@ def _max_pool(
     top, left = (t.position(size, {dim: steps[dim]}, -padding[dim]) for dim in (-2, -1))
     best = as_expr(-math.inf).to(opmath(x.dtype))
     index, corner = apply("max", top, 0) * width + apply("max", left, 0), top * width + left
-    for (i, j), value in _windows(t, out[0], x, -math.inf, *geometry).items():
+    for (i, j), value in _windows(t, out[0], x, -math.inf, rounds_up, *geometry).items():
         is_better = (value > best) | value.ne(value)
         best, index = where(is_better, value, best), where(is_better, corner + (i * width + j), index)
     t.write(out[0], best)
@@ -155,7 +154,7 @@ def _average_pool(t: Translator, out: View, x: View, window: Any, steps: Any, pa
     rounds_up, counts_padding, divisor = options
     geometry = [_per_dim(each, 2) for each in (window, steps or window, padding, [1])]
     require(not rounds_up and divisor is None and (counts_padding or geometry[2] == [0, 0]))
-    first, *rest = _windows(t, out, x, 0, *geometry).values()
+    first, *rest = _windows(t, out, x, 0, False, *geometry).values()
     t.write(out, sum(rest, first) / math.prod(geometry[0]))
 
 
