@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import itertools
 import platform
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .. import torch_api
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
 _AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512bf16")
 _LEVELS = {"AVX2": _AVX2, "AVX512": _AVX512}  # by torch's name for each, which ATEN_CPU_CAPABILITY can lower
+_serial = itertools.count()
 
 
 class Target(NamedTuple):
@@ -91,18 +93,23 @@ def pack(objects: Iterable[bytes]) -> bytes:
     return b"".join(len(each).to_bytes(4, "little") + each for each in objects)
 
 
-def link(binary: bytes, externals: Iterable[str]) -> Any:
-    """An ``ExecutionEngine`` with the code of ``pack``'s objects, which lives as long as the engine does."""
-    llvm = binding()
-    for symbol in externals:
-        if not (address := address_of(symbol)):  # LLVM would abort the process
-            raise ImportError(f"this torch has no function {symbol}")
-        llvm.add_symbol(symbol, address)
-    # llvmlite's own memory manager keeps an object's sections together. Too far apart, they would abort the process.
-    engine, start = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine(), use_lmm=True), 0
+@functools.cache
+def _linker() -> Any:
+    """JITLink. LLVM's older linker aborts the process if it finds an object's sections gigabytes apart."""
+    return binding().create_lljit_compiler(host().machine(), use_jit_link=True, suppress_errors=True)
+
+
+def link(binary: bytes, externals: Iterable[str], functions: Iterable[str]) -> Any:
+    """Loads ``pack``'s objects. The result maps the ``functions`` to addresses, which last as long as it does."""
+    library, start = binding().JITLibraryBuilder().add_current_process(), 0
     while start < len(binary):
         end = start + 4 + int.from_bytes(binary[start : start + 4], "little")
-        engine.add_object_file(llvm.ObjectFileRef.from_data(binary[start + 4 : end]))
+        library.add_object_img(binary[start + 4 : end])
         start = end
-    engine.finalize_object()
-    return engine
+    for symbol in externals:
+        if not (address := address_of(symbol)):
+            raise ImportError(f"this torch has no function {symbol}")
+        library.import_symbol(symbol, address)
+    for name in functions:
+        library.export_symbol(name)
+    return library.link(_linker(), f"aotmod{next(_serial)}")

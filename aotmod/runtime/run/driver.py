@@ -36,7 +36,8 @@ class Driver:
     def __init__(self, schedule: Schedule, binary: bytes, symbol_count: int, title: str) -> None:
         self._schedule, self._title = schedule, title
         self._symbols = [f"s{index}" for index in range(symbol_count)]
-        self._engine = target.link(binary, schedule.externals)
+        functions = {instruction.function for instruction in schedule.instructions if instruction.function}
+        self._code = target.link(binary, schedule.externals, functions) if functions else {}
         self._constants = [graphs.decode_tensor(*map(graphs.argument, data)) for data in schedule.constants]
 
     def kernels(self) -> Kernels:
@@ -54,9 +55,7 @@ class Driver:
     def _target(self, instruction: Instruction) -> Any:
         if instruction.graph:
             return graphs.to_kernels(instruction.graph, "operator")
-        if instruction.function and not (address := self._engine.get_function_address(instruction.function)):
-            raise ImportError(f"its object code has no function {instruction.function}")
-        return address if instruction.function else None
+        return self._code[instruction.function] if instruction.function else None
 
     def _natively(self) -> Kernels:
         schedule = self._schedule

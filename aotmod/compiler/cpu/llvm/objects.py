@@ -32,8 +32,7 @@ def compile_program(entries: Sequence[Routine], target: Target) -> tuple[bytes, 
 
 def _module(routines: Sequence[Routine], target: Target, attributes: str = "") -> str:
     tuning = f'"tune-cpu"="{target.cpu}" "min-legal-vector-width"="512"'
-    # Another object may be loaded too far away for a direct call.
-    declarations = sorted({f"{line} nonlazybind" for routine in routines for line in routine.declarations})
+    declarations = sorted({line for routine in routines for line in routine.declarations})
     lines = [f'target triple = "{target.triple}"', *declarations, *(routine.text for routine in routines)]
     return "\n".join([*lines, f"attributes #0 = {{ nounwind {attributes} {tuning} }}"])
 
