@@ -24,8 +24,9 @@ def _cache(action: str) -> None:
         print(f"removed {cache.clear()} entries from {cache.folder()}")
         return
     entries = cache.entries()
-    plans, builds = (sum(path.name.startswith(kind) for path, _ in entries) for kind in ("plan", "build"))
-    print(f"folder:  {cache.folder()}\nentries: {len(entries)} ({plans} plans, {builds} builds)")
+    counts = {kind: sum(path.name.startswith(kind) for path, _ in entries) for kind in ("plan", "build", "extension")}
+    kinds = ", ".join(f"{count} {kind}s" for kind, count in counts.items() if count or kind != "extension")
+    print(f"folder:  {cache.folder()}\nentries: {len(entries)} ({kinds})")
     print(f"size:    {sum(status.st_size for _, status in entries) / 2**20:.1f} MB of {cache.limit() / 2**20:.0f} MB")
 
 

@@ -72,7 +72,7 @@ def test_a_misaligned_input_is_copied_but_saved_as_itself_and_updated(monkeypatc
 
 
 def test_the_current_device_is_guarded(monkeypatch):
-    compiled, traces = compile(lambda x: x + 1), []
+    compiled, traces = compile(lambda x: x + 1, backend="aten"), []
     monkeypatch.setattr(Computation, "accelerators", lambda _: ["cuda:0"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for device in (0, 0, 1, 0):

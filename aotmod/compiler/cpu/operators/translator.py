@@ -9,7 +9,7 @@ import torch
 
 from ....runtime.native.target import Target
 from ..algebra import Size, hint, least
-from ..expressions import DTYPES, Expr, Operand, as_expr, opmath
+from ..expressions import DTYPES, Expr, Number, Operand, as_expr, opmath
 from ..primitives import Access, Buffer, Loop, Primitive, Sizes, Store, View, dense_strides
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -99,7 +99,10 @@ class Translator:
         self.primitives.append(Loop(out.size, [store]))
         return out
 
-    def copy(self, out: View, source: View) -> View:
+    def copy(self, out: View, source: View | Number) -> View:
+        """A graph has a number where ATen had wrapped one in a tensor."""
+        if not isinstance(source, View):
+            return self.write(out, source)
         return self.write(out, Expr("load", source.dtype, data=self._access(source, out.size)))
 
     def computed(self, size: Sequence[Size], value: Expr) -> View:
