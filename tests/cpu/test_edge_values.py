@@ -10,6 +10,7 @@ from torch import nn
 
 import rig
 from aotmod.compiler.cpu.expressions import DTYPES, FLOATS
+from harness import peak_megabytes
 from helpers import aten_calls, close, compile, counts, pair, same_training
 
 NUMBERS = [0, 1, -1, 3, 300, -300, 2**31, 2**40 + 1, 0.1, -2.5, 257.0, 1e-10, 1e10, 1e300, math.inf, math.nan, True]
@@ -152,3 +153,41 @@ def test_norms_of_a_16_bit_input(weights, training):
     same_training(compiled, eager, torch.randn(3, 4, 9).bfloat16().requires_grad_(), tolerance=0.3)
     close(list(compiled.buffers()), list(eager.buffers()), 1e-2)
     assert not aten_calls(compiled)
+
+
+def test_an_error_finds_an_input_that_is_updated_later_as_it_was(hit_path):
+    def run(x, table, places, values):
+        new = x.index_put((places,), values)
+        found = table[places + new.argmax() * 0]
+        x.copy_(new)
+        return found
+
+    compiled, x = compile(run), torch.zeros(9)
+    compiled(x.clone(), torch.ones(5), torch.tensor([3]), torch.ones(1))
+    with pytest.raises(IndexError):
+        compiled(x, torch.ones(5), torch.tensor([8]), torch.ones(1))
+    assert not x.any() and not aten_calls(compiled)
+
+
+def test_two_caches_are_written_in_place():
+    def run(keys, values, places, new):
+        keys.index_copy_(0, places, new), values.index_copy_(0, places, new * 2)
+        return keys.sum() + values.sum()
+
+    compiled, rest = compile(run), (torch.tensor([5]), torch.ones(1, 256))
+    caches = torch.zeros(4096, 256), torch.zeros(4096, 256)
+    assert peak_megabytes(lambda: compiled(*caches, *rest)) < 1 and not aten_calls(compiled)
+    assert caches[0].sum() == 256 and caches[1].sum() == 512
+
+
+def test_sizes_that_eager_refuses_raise_at_a_later_call():
+    def run(x, part, end, start):
+        return x.slice_scatter(part, 0, -3, end), torch.addmm(start, x, part.T, beta=0)
+
+    compiled, x, part = compile(run, dynamic=True, strict=False), torch.randn(9, 4), torch.randn(3, 4)
+    for end in (1000, 1001):
+        close(compiled(x, part, end, part[:, 0]), run(x, part, end, part[:, 0]))
+    assert not aten_calls(compiled)
+    for end, start in ((7, part[:, 0]), (1000, x[:, 0])):
+        with pytest.raises(RuntimeError):
+            compiled(x, part, end, start)

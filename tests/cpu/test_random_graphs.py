@@ -116,6 +116,7 @@ EXACT = [
     lambda r, x, y: x.index_copy(dim := dim_of(r, x), torch.arange(x.shape[dim]).flip(0), y),
     lambda r, x, y: truncated(x).index_add(dim := dim_of(r, x), indices(r, x.shape[dim], x.shape[dim]), truncated(y)),
     lambda r, x, y: truncated(x).scatter_add(dim := dim_of(r, x), truncated(y).long() % x.shape[dim], truncated(x)),
+    lambda r, x, y: x.scatter(0, torch.arange(x.shape[-1]).expand(1, *x.shape[1:]).clamp_max(len(x) - 1), x),
     lambda r, x, y: r.choice(aten.max_pool2d_with_indices(x, [r.randint(2, 3)], [r.randint(1, 2)], [r.randrange(2)])),
 ]
 ROUNDING = [

@@ -20,7 +20,7 @@ _CHEAP = (*_FREE, "cast", "neg", "add", "sub", "mul", "lt", "le", "eq", "ne", "x
 
 def fuse(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Primitive]:
     primitives = _inlined(_needed(primitives, outputs), outputs)
-    primitives = _without_copies(_needed(primitives, outputs), outputs)
+    primitives = _without_copies(_with_checks_first(_needed(primitives, outputs)), outputs)
     primitives = splitting.with_sums_in_parts(_merged(splitting.with_transposes_apart(primitives)))
     return _with_values_in_registers(primitives, outputs)
 
@@ -66,7 +66,8 @@ def _simplified(loop: Loop) -> Loop:
             size.append(loop.size[dim])
     loop = loop.picked(picked, size, sum(dim >= kept for dim in picked))
     if not loop.reduced and any(store.mode in REDUCTIONS for store in loop.stores):
-        return Loop(loop.size, [store._replace(mode="set") for store in loop.stores])
+        (store,) = loop.stores  # a sum starts from zero, which turns -0.0 into 0.0
+        return Loop(loop.size, [Store("set", store.access, store.value + 0 if store.mode == "sum" else store.value)])
     return loop
 
 
@@ -159,6 +160,17 @@ def _value_at(producer: Loop, access: Access, consumer: Loop) -> Expr | None:
     return value
 
 
+def _with_checks_first(primitives: Sequence[Primitive]) -> list[Primitive]:
+    """A check of inputs alone moves up to the last ATen call or update, so that more can be updated in place."""
+    result: list[Primitive] = []
+    earliest = 0
+    for each in primitives:
+        is_early = isinstance(each, Loop) and each.can_fail and all(b.origin == "input" for b in each.reads)
+        result.insert(earliest if is_early else len(result), each)
+        earliest = len(result) if isinstance(each, Call) or _updates_input(each) else earliest
+    return result
+
+
 def _copied(primitive: Primitive) -> tuple[Buffer, Buffer] | None:
     """The source and the destination, if it copies all of one buffer to the same places in another."""
     if not isinstance(primitive, Loop) or len(primitive.nodes) != 1 or not primitive.loads:
@@ -193,6 +205,9 @@ def _without_copies(primitives: Sequence[Primitive], outputs: set[Buffer]) -> li
             continue
         later = [use for use in uses[source] if use > position]
         is_written_back = len(later) == 1 and _copied(primitives[later[0]]) == pair[::-1]
+        if is_written_back:  # an error must find the input as it was
+            changed_at = next((write for write in writes[to] if write > position), later[0])
+            is_written_back = not any(map(_can_fail, primitives[changed_at : later[0]]))
         if source.origin == "temporary" and source not in exposed and not later:
             old, new = source, to
         elif to in exposed:

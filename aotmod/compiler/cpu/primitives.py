@@ -171,7 +171,8 @@ class Loop:
         dims: Iterable[int] = reversed(range(len(self.size)))
         if self.is_scatter:  # two lanes must not reach one element
             (store,) = self.stores
-            places = [n.data for n in expressions.nodes([store.index] if store.index else []) if n.op == "load"]
+            leaves = expressions.nodes([store.index] if store.index else [])
+            places = [leaf.data for leaf in leaves if leaf.op in ("load", "index")]
             dims = (d for d in dims if store.access.stride[d] != 0 and all(a.stride[d] == 0 for a in places))
         return min(dims, key=cost, default=None)
 

@@ -43,6 +43,7 @@ def _add_product(t: Translator, out: View, start: View, a: View, b: View, beta: 
     """ATen does not read what it would multiply by zero."""
     require(type(alpha) in (int, float) and type(beta) in (int, float) and alpha != 0)
     require_same_dtype(start, a)
+    start = t.expand(start, out.size)
     if alpha == 1 and beta in (0, 1):
         _product(t, out, a, b, start if beta else None)
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..algebra import Polynomial, Size, hint
+from ..algebra import Polynomial, Size, floor_divide, hint, minimum
 from ..expressions import Real
 from ..primitives import View
 from .translator import Translator, require, rule
@@ -72,26 +72,27 @@ def _from_start(t: Translator, place: Size, length: Size) -> Size:
     return place
 
 
-def _slice(t: Translator, out: View, dim: int, start: Size | None, length: Size, step: Size) -> View:
-    start = _from_start(t, start or 0, out.size[dim])
-    t.assume_at_least(out.size[dim], start + (length - 1) * step + 1)
-    return out.narrow(dim, start, length, step)
-
-
 @rule("slice_scatter")
 def _slice_scatter(
-    t: Translator, out: View, x: View | None, part: View, dim: int, start: Any, _: Any, step: Any
+    t: Translator, out: View, x: View | None, part: View, dim: int, start: Any, end: Any, step: Any
 ) -> None:
     """With no ``x``, the rest is zeros."""
-    require(part.rank == out.rank and type(step) is int)
-    if part.size[dim] != out.size[dim]:
+    require(part.rank == out.rank and type(step) is int and step > 0)
+    length, start = out.size[dim], _from_start(t, start or 0, out.size[dim])
+    is_open = end is None or (isinstance(end, int) and end >= 2**62)
+    end = length if is_open else minimum(_from_start(t, end, length), length)
+    place = out.narrow(dim, start, floor_divide(end - start + step - 1, step), step)
+    for wanted, given in zip(place.size, part.size):
+        t.assume_equal(wanted, given)
+    if part.size[dim] != length:
         t.copy(out, x) if x else t.write(out, 0)
-    t.copy(_slice(t, out, dim, start, part.size[dim], step), part)
+    t.copy(place._replace(size=part.size), part)
 
 
 @rule("select_scatter")
 def _select_scatter(t: Translator, out: View, x: View | None, part: View, dim: int, index: Size) -> None:
-    _slice_scatter(t, out, x, part.unsqueeze(dim % out.rank), dim, index, None, 1)
+    index = _from_start(t, index, out.size[dim])
+    _slice_scatter(t, out, x, part.unsqueeze(dim % out.rank), dim, index, index + 1, 1)
 
 
 rule("slice_backward")(lambda t, out, gradient, _, *args: _slice_scatter(t, out, None, gradient, *args))
