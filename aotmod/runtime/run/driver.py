@@ -91,26 +91,24 @@ class Driver:
 
 
 def source(schedule: Schedule, symbol_count: int) -> str:
-    """``t0`` is the tensor in the first slot, ``m0`` keeps its memory alive, and ``p0`` is its address."""
+    """``t0`` is the tensor in the first slot, and ``m0`` keeps its memory alive."""
     symbols = [f"s{index}" for index in range(symbol_count)]
     tensors = [f"t{layout.slot}" for layout in schedule.inputs]
-    lines = [f"{as_tuple([*symbols, *tensors])} = {'inputs + constants' if schedule.constants else 'inputs'}"]
-    lines += ["inputs.clear()", *_taking(schedule.inputs)]
-    live = {layout.slot for layout in schedule.inputs if layout.form != "opaque"}
     words = SLOTS + schedule.slots + len(schedule.numbers)
-    lines += [f"table, frame, _ = memory = spare.pop() if spare else new_table({words}, {schedule.frame})"]
+    lines = [
+        f"{as_tuple([*symbols, *tensors])} = {'inputs + constants' if schedule.constants else 'inputs'}",
+        "inputs.clear()",
+        f"table = spare.pop() if spare else new_table({words}, {schedule.frame})",
+        f"table[{HAS_TEAM}], is_long = thread.has_team, {schedule.work} > {LONG}",
+        *_taking(schedule.inputs),
+    ]
     if schedule.numbers:
         lines.append(f"set_numbers(table, {SLOTS + schedule.slots}, {as_tuple(schedule.numbers)})")
-    lines.append(f"is_long = {schedule.work} > {LONG}")
     for index, (kind, operands, results, *_) in enumerate(schedule.instructions):
         if kind == "allocate":
-            for layout in results:
-                lines.append(f"t{layout.slot} = empty({_described(layout)})")
-                lines.append(f"p{layout.slot} = t{layout.slot}.data_ptr()")
+            lines.append(f"t{results[0].slot} = empty({_described(results[0])})")
+            lines.append(f"table[{SLOTS + results[0].slot}] = t{results[0].slot}.data_ptr()")
         elif kind == "run":
-            pointers = [f"p{slot}" if slot in live else "0" for slot in range(max(live, default=-1) + 1)]
-            start = ["0", "thread.has_team", "frame", *pointers]
-            lines.append(f"pack('{len(start)}Q', table, 0, {', '.join(start)})")
             lines += [f"code{index}[is_long](table)", f"if table[{FAILED}] or table[{HAS_TEAM}]: after(table)"]
         elif kind == "call":
             given = ", ".join([*symbols, *map(_tensor, operands)])
@@ -120,10 +118,8 @@ def source(schedule: Schedule, symbol_count: int) -> str:
             lines += _taking(results)
         else:
             lines.append("".join(f"t{layout.slot} = m{layout.slot} = " for layout in operands) + "None")
-            live -= {layout.slot for layout in operands}
-        live |= {layout.slot for layout in results if layout.form != "opaque"}
     outputs = as_tuple(layout and _tensor(layout) for layout in schedule.outputs)
-    return function_source("kernels(inputs)", [*lines, "spare.append(memory)", f"return {outputs}"])
+    return function_source("kernels(inputs)", [*lines, "spare.append(table)", f"return {outputs}"])
 
 
 def _described(layout: Layout) -> str:
@@ -133,7 +129,7 @@ def _described(layout: Layout) -> str:
 def _taking(layouts: Iterable[Layout]) -> Iterator[str]:
     for layout in (layout for layout in layouts if layout.form != "opaque"):
         extent = " + ".join(["1", *(f"({n} - 1) * ({step})" for n, step in zip(layout.size, layout.stride))])
-        yield f"m{layout.slot}, p{layout.slot} = take(t{layout.slot}, {_described(layout)}, {extent})"
+        yield f"m{layout.slot}, table[{SLOTS + layout.slot}] = take(t{layout.slot}, {_described(layout)}, {extent})"
 
 
 def _tensor(layout: Layout) -> str:
@@ -148,12 +144,9 @@ def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.
         raise RuntimeError("an input is not a plain dense tensor on the CPU")
     if tensor.dtype is not dtype or tensor.shape != size:
         raise RuntimeError("an input has an unexpected dtype or sizes")
-    if (
-        tensor.stride() != stride
-        and 0 not in size
-        and any(n != 1 and a != b for n, a, b in zip(size, stride, tensor.stride()))
-    ):
-        raise RuntimeError("an input has unexpected strides")
+    if (actual := tensor.stride()) != stride and 0 not in size:
+        if any(n != 1 and a != b for n, a, b in zip(size, stride, actual)):
+            raise RuntimeError("an input has unexpected strides")
     storage, start = tensor.untyped_storage(), tensor.storage_offset()
     address = storage.data_ptr()
     if (not address or (start + extent) * dtype.itemsize > storage.nbytes()) and 0 not in size:
@@ -161,9 +154,11 @@ def _take(tensor: Any, size: Sequence[int], stride: Sequence[int], dtype: torch.
     return storage, address + start * dtype.itemsize
 
 
-def _new_table(words: int, frame_bytes: int) -> tuple[Any, int, Any]:
-    frame = ctypes.create_string_buffer(frame_bytes + 64)
-    return (ctypes.c_int64 * words)(), (ctypes.addressof(frame) + 63) // 64 * 64, frame
+def _new_table(words: int, frame_bytes: int) -> Any:
+    """Its frame follows it in the same memory."""
+    table = (ctypes.c_int64 * (words + frame_bytes // 8 + 8))()
+    table[FRAME] = (ctypes.addressof(table) + 8 * words + 63) // 64 * 64
+    return table
 
 
 def _set_numbers(table: Any, first: int, numbers: Sequence[int | float]) -> None:
@@ -188,6 +183,6 @@ def _after(table: Any) -> None:
 
 _HELPERS = {
     **{"take": _take, "new_table": _new_table, "set_numbers": _set_numbers, "after": _after, "thread": _thread},
-    **{"pack": struct.pack_into, "as_promised": as_promised},
+    **{"as_promised": as_promised},
     **{"empty": torch_api.empty_on_cpu, "view": torch_api.reinterpret},
 }
