@@ -175,7 +175,7 @@ class Retraced:
     """A portable graph as an FX graph again, with fake inputs and symbols of its own."""
 
     def __init__(self, graph: Graph, decompositions: Callable[[Graph, Symbols], dict[Any, Any]] | None = None) -> None:
-        (self.symbols, self.inputs), self.counts = fake_inputs(graph, graph.hints), graph.counts
+        self.symbols, self.inputs = fake_inputs(graph, graph.hints)
         with self.symbols.faking(), resizing.kept_whole():
             table = decompositions and decompositions(graph, self.symbols)
             record = fx.make_fx(lambda *inputs: interpret(graph, *inputs), table)

@@ -183,6 +183,5 @@ def _after(table: Any) -> None:
 
 _HELPERS = {
     **{"take": _take, "new_table": _new_table, "set_numbers": _set_numbers, "after": _after, "thread": _thread},
-    **{"as_promised": as_promised},
-    **{"empty": torch_api.empty_on_cpu, "view": torch_api.reinterpret},
+    **{"as_promised": as_promised, "empty": torch_api.empty_on_cpu, "view": torch_api.reinterpret},
 }

@@ -27,8 +27,6 @@ def resolve(name: str) -> Any:
     """The operator called ``aten.mm.default``, or the function called ``operator:mul``."""
     if name in _OWN_OPERATORS:
         return _OWN_OPERATORS[name]
-    if name == "prims.fma.default" and not hasattr(torch.ops.prims, "fma"):  # spares importing Inductor for it
-        return lambda a, b, c: a * b + c
     if ":" in name:
         module, function = name.split(":")
         return getattr(PYTHON_MODULES[module], function)
@@ -45,7 +43,7 @@ def is_users(name: str) -> bool:
 
 
 def _is_operator(name: str) -> bool:
-    return "." in name and not name.startswith("higher_order.") and name != "prims.fma.default"
+    return "." in name and not name.startswith("higher_order.")
 
 
 @functools.cache
