@@ -202,3 +202,10 @@ def test_random_shapes_strides_and_dtypes_agree_with_eager(seed, dynamic):
         x, y = random_layout(rng, shape, dtype), random_layout(rng, [rng.choice([1, n]) for n in shape], dtype)
         close(compiled(x, y), mixed(x, y))
     assert counts()[1] > 0
+
+
+def test_the_margin_loss_of_one_sample_has_no_dimension():
+    loss = torch.nn.MultiLabelMarginLoss(reduction="none")
+    inputs = torch.randn(4, requires_grad=True), torch.tensor([1, 2, -1, 0])
+    close(compile(loss)(*inputs), loss(*inputs))
+    assert counts() == (1, 1)

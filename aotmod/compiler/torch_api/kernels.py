@@ -41,6 +41,12 @@ def _product_into(torchs: Any, a: torch.Tensor, b: torch.Tensor, *, out: torch.T
     return torchs(a, b, out=out)
 
 
+def _margin_loss(torchs: Any, input: torch.Tensor, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch's own gives one sample's unreduced loss a dimension that the real kernel does not."""
+    loss, is_target = torchs(input, *args)
+    return loss.reshape(()) if is_ours() and input.dim() < 2 else loss, is_target
+
+
 @torch.ops.aten.view.default.py_impl(DispatchKey.ZeroTensor)
 def _view_of_zeros(zeros: torch.Tensor, size: Any) -> torch.Tensor:
     """For the zeros of forward-mode differentiation. torch's own would give a meta tensor that is no fake."""
@@ -52,3 +58,4 @@ def _view_of_zeros(zeros: torch.Tensor, size: Any) -> torch.Tensor:
 _replace(torch.ops.aten._grouped_mm.default, _grouped_product, DispatchKey.Meta)
 _replace(torch.ops.aten.matmul.out, _product_into, DispatchKey.CompositeImplicitAutograd)
 _replace(torch.ops.aten.dropout.default, _dropout, DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
+_replace(torch.ops.aten.multilabel_margin_loss_forward.default, _margin_loss, DispatchKey.Autograd)
