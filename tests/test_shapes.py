@@ -204,8 +204,9 @@ def test_random_shapes_strides_and_dtypes_agree_with_eager(seed, dynamic):
     assert counts()[1] > 0
 
 
-def test_the_margin_loss_of_one_sample_has_no_dimension():
-    loss = torch.nn.MultiLabelMarginLoss(reduction="none")
-    inputs = torch.randn(4, requires_grad=True), torch.tensor([1, 2, -1, 0])
-    close(compile(loss)(*inputs), loss(*inputs))
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("labels", [[1, 2, -1, 0], [[3, -1, 2, 2], [0, 1, 2, -1]]])
+def test_the_margin_loss_counts_only_the_labels(reduction, labels):
+    loss, labels = torch.nn.MultiLabelMarginLoss(reduction=reduction), torch.tensor(labels)
+    same_training(compile(loss), loss, torch.randn(labels.shape, requires_grad=True), labels)
     assert counts() == (1, 1)

@@ -41,10 +41,16 @@ def _product_into(torchs: Any, a: torch.Tensor, b: torch.Tensor, *, out: torch.T
     return torchs(a, b, out=out)
 
 
-def _margin_loss(torchs: Any, input: torch.Tensor, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """torch's own gives one sample's unreduced loss a dimension that the real kernel does not."""
-    loss, is_target = torchs(input, *args)
-    return loss.reshape(()) if is_ours() and input.dim() < 2 else loss, is_target
+def _margin_loss(torchs: Any, input: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """torch's own also counts the places after the last label, and gives one sample's loss a dimension."""
+    loss, is_target = torchs(input, target, reduction)
+    if not is_ours():
+        return loss, is_target
+    x, labels, is_label = map(torch.atleast_2d, (input, target, is_target.bool()))
+    counts = (labels < 0).cumsum(-1) == 0
+    margins = 1 - x.gather(-1, labels * counts).unsqueeze(-1) + x.unsqueeze(-2)
+    losses = (margins.relu() * (counts.unsqueeze(-1) & ~is_label.unsqueeze(-2))).sum((-2, -1)) / x.shape[-1]
+    return (losses.reshape(input.shape[:-1]), losses.mean(), losses.sum())[reduction], is_target
 
 
 @torch.ops.aten.view.default.py_impl(DispatchKey.ZeroTensor)
