@@ -163,7 +163,8 @@ def test_an_artifact_has_a_readable_manifest_and_no_weights(tmp_path):
         manifest = json.loads(zipped.read("manifest.json"))
         assert sum(info.file_size for info in zipped.infolist() if not info.filename.endswith(".so")) < 50_000
     assert (manifest["format"], manifest["version"]) == ("aotmod", 3)
-    assert sorted(name.rpartition(".")[2] for name in manifest["sha256"]) == ["json", "json", "o", "so", "so"]
+    assert sorted(manifest["builds"][0]["binaries"]) == ["backward", "forward"]
+    assert sorted(name.rpartition(".")[2] for name in manifest["sha256"]) == ["json", "json", "o", "o", "so", "so"]
 
 
 def test_an_artifact_holds_the_buckets_of_every_twin_of_a_layer(tmp_path):
