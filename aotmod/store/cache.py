@@ -22,9 +22,8 @@ from .archive import Archive
 DEFAULT_LIMIT_MB = 1024
 
 log = logging.getLogger("aotmod")
-_ENTRY = re.compile(
-    r"\.?(plan|build|extension)-[0-9a-f]+-[0-9a-f]+.*\.(aotmod|partial)"
-)  # the folder may hold other things
+# The folder may hold other things.
+_ENTRY = re.compile(r"\.?(plan|build|extension)-[0-9a-f]+-[0-9a-f]+.*\.(aotmod|partial)")
 _warned: set[Path] = set()
 
 

@@ -67,7 +67,8 @@ def binding() -> Any:
 @functools.cache
 def host() -> Target:
     llvm, level = binding(), _LEVELS.get(torch.backends.cpu.get_cpu_capability(), ())
-    features = tuple(sorted(name for name in level if llvm.get_host_cpu_features().get(name)))
+    present = llvm.get_host_cpu_features()
+    features = tuple(sorted(name for name in level if present.get(name)))
     return Target(llvm.get_process_triple(), features, llvm.get_host_cpu_name())
 
 

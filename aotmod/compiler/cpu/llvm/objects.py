@@ -10,9 +10,8 @@ from ....runtime.native import target as targets
 from ....runtime.native.target import Target
 from .control import Routine
 
-MAX_OPTIMISED = (
-    2000  # lines of the code between kernels. Past that, a better choice of instructions is not worth its time.
-)
+# Lines of the code between kernels. Past that, a better choice of instructions is not worth its time.
+MAX_OPTIMISED = 2000
 
 
 def compile_program(entries: Sequence[Routine], target: Target) -> tuple[bytes, list[str]]:
