@@ -21,6 +21,8 @@ LAZY_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverlo
 MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"training"}
 BACKWARD_HOOK_SETUP = torch.utils.hooks.BackwardHook.setup_input_hook
 HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+NEST, IS_LEFT_ALIGNED = torch._nested_tensor_from_mask, torch._nested_tensor_from_mask_left_aligned
+PAD_PACKED = torch._pad_packed_sequence
 STEP_COUNT = optimizer._get_value
 FUSED_STEPS = [
     tuple(getattr(sys.modules[f"torch.optim.{name}"], f"_{kind}_{name}") for kind in ("fused", "single_tensor"))

@@ -25,6 +25,7 @@ from ..torch_api.fakes import is_fake
 from .autograd import backwards, checkpoints, custom_functions, functorch, leaves, optimizers
 from .data_dependent import value_reads
 from .loops import lazy_sequences, rnn, scan_tracing
+from .ops import padded_encoder
 from .state import scalars, settings
 from .state.recording import Recording
 
@@ -113,7 +114,7 @@ def _variable(r: Recording, data: object, requires_grad: object = False) -> torc
 def _has_torch_function(r: Recording, *args: object) -> bool:
     """Answer True to ``torch.nn``'s layers, which then skip fused kernels that have no backward and no fake kernel."""
     vm, frame = r.vm, r.frames.frame()
-    if frame and str(frame.f_globals["__name__"]).startswith("torch.nn.modules."):
+    if frame and str(frame.f_globals["__name__"]).startswith("torch.nn.modules.") and not padded_encoder.is_deciding(r):
         return True
     values = [item for arg in args for item in (protocols.iterate(vm, arg) if type(arg) in (tuple, list) else [arg])]
     return any(not is_fake(v) and vm.lookup(vm.class_of(v), "__torch_function__") is not MISSING for v in values)
@@ -146,6 +147,7 @@ _HANDLERS: dict[int, Callable[..., object]] = {
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
     **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
     **optimizers.HANDLERS,
+    **padded_encoder.HANDLERS,
     **rnn.HANDLERS,
     id(torch.Tensor.backward): backwards.tensor_backward,
     id(torch.autograd.backward): backwards.backward,

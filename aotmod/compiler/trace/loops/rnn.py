@@ -1,7 +1,7 @@
 """Traces ``nn.LSTM``, ``nn.GRU`` and ``nn.RNN``.
 
-On the CPU they become loops, and the products with the input are taken for all steps at once. On a GPU they are eager
-operators between two segments, and run cuDNN's kernels.
+On the CPU they become loops, for a ``PackedSequence`` too, and the products with the input are taken for all steps at
+once. On a GPU they are eager operators between two segments, and run cuDNN's kernels.
 """
 
 import functools
@@ -18,7 +18,7 @@ from ..ops import operators, rnn_cells
 from ..state import settings
 from ..state.recording import Recording
 from ..state.tape import Tensors, tensors_in
-from . import scan_tracing
+from . import packed, scan_tracing
 
 
 def _on_gpu(r: Recording, function: Callable[..., Tensors], args: tuple[Any, ...], is_packed: bool) -> object:
@@ -53,17 +53,21 @@ def _layers(function: Any, r: Recording, /, *args: Any, **kwargs: Any) -> Any:
             r.refuse("calls a recurrent layer on a GPU")  # so that the child is inlined
         if r.can_link():
             return _on_gpu(r, function, operators.operand(r, args), is_packed)
-    if is_packed or r.is_nested or not args[0].is_cpu or torch.is_autocast_enabled("cpu") or args[0].numel() == 0:
+    if len(args) != 9 or r.is_nested or not args[0].is_cpu or torch.is_autocast_enabled("cpu") or args[0].numel() == 0:
         return r.operate(function, *args, **kwargs)
     if not r.choices.changing and r.shapes.history.dynamic is not False:  # the next sequence will have another length
         r.choices.changing = True
         r.restart()
-    x, initial, weights = args[0], args[1], list(protocols.iterate(r.vm, args[2]))
-    has_biases, depth, dropout, training, both_ways, batch_first = map(r.vm.host.specialise, args[3:])
+    x, initial, weights, *options = (args[0], *args[2:], False) if is_packed else args
+    has_biases, depth, dropout, training, both_ways, batch_first = map(r.vm.host.specialise, options)
     initial = list(protocols.iterate(r.vm, initial)) if function is torch.lstm else [initial]
+    weights = list(protocols.iterate(r.vm, weights))
     ways, finals = 1 + both_ways, []
     step, width = rnn_cells.STEPS[function], len(weights) // (depth * ways)
     x = r.operate(torch.transpose, x, 0, 1) if batch_first else x
+    if is_packed:
+        mask = r.operate(packed.running, args[1], initial[0].shape[1], x.device)
+        step = functools.partial(packed.masked_step, step, len(initial))
     for layer in range(depth):
         x, outputs = r.operate(F.dropout, x, dropout, training and layer > 0), []
         for place in range(layer * ways, (layer + 1) * ways):
@@ -74,13 +78,23 @@ def _layers(function: Any, r: Recording, /, *args: Any, **kwargs: Any) -> Any:
             if len(biases) == 2:
                 biases = [r.operate(torch.add, *biases)]
             driven = r.operate(F.linear, x, weight, *biases)
+            xs = [mask, r.operate(packed.padded, driven, mask)] if is_packed else [driven]
             carry = [r.operate(torch.select, state, 0, place) for state in initial]
-            *last, output = scan_tracing.loop(r, step, carry, [driven], shared, reverse=bool(place % ways))
+            *last, output = scan_tracing.loop(r, step, carry, xs, shared, reverse=bool(place % ways))
             finals.append(last)
             outputs.append(output)
         x = r.operate(torch.cat, outputs, 2) if both_ways else outputs[0]
+        x = r.operate(packed.packed, x, mask, args[0].shape[0]) if is_packed else x
     x = r.operate(torch.transpose, x, 0, 1) if batch_first else x
     return x, *(r.operate(torch.stack, states) for states in zip(*finals))
 
 
-HANDLERS = {id(function): functools.partial(_layers, function) for function in rnn_cells.STEPS}
+def _pad(r: Recording, rows: torch.Tensor, batch_sizes: torch.Tensor, *options: object) -> object:
+    batch = r.operate(torch.Tensor.item, r.operate(torch.select, batch_sizes, 0, 0))
+    return r.operate(packed.pad, rows, batch_sizes, batch, *options)
+
+
+HANDLERS: dict[int, Callable[..., object]] = {
+    **{id(function): functools.partial(_layers, function) for function in rnn_cells.STEPS},
+    id(callees.PAD_PACKED): _pad,
+}

@@ -213,6 +213,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if name in ("squeeze", "squeeze_"):  # the one operator whose meaning changes if an unbacked size is 1
         for size in filter(r.symbols.is_unbacked, _squeezed(*args, **kwargs)):
             bool(size == 1)
+    if name in ("where", "__getitem__", "__setitem__", "index_put", "index_put_"):
+        args, kwargs = _with_bool_masks(r, int(function is not torch.where), args, kwargs)
     if name in ("__setitem__", "index_put", "index_put_") and args[2:] and torch.is_grad_enabled():
         args = args[0], _without_masks(r, *args[:3]), *args[2:]
     updates_data = r.choices.data_links and _UPDATES.fullmatch(name) and _check_data_update(r, args[0])
@@ -281,6 +283,13 @@ def _is_unknown(name: str, tensor: torch.Tensor) -> bool:
 def _squeezed(input: torch.Tensor, *dims: int | list[int], dim: int | list[int] | None = None) -> list[int]:
     named = [each for given in (*dims, dim) for each in (given if isinstance(given, (tuple, list)) else [given])]
     return [input.shape[each] for each in named if each is not None and input.dim()] or list(input.shape)
+
+
+def _with_bool_masks(r: Recording, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Convert the masks of bytes in the argument at ``place``. Eager takes them, and the fake kernels do not."""
+    to_bool = lambda each: operate(r, torch.Tensor.bool, each) if is_fake(each) and each.dtype is torch.uint8 else each
+    named = {key: map_leaves(to_bool, kwargs[key]) for key in ("condition", "indices") if key in kwargs}
+    return (*args[:place], *map_leaves(to_bool, args[place : place + 1]), *args[place + 1 :]), kwargs | named
 
 
 def _without_masks(r: Recording, tensor: torch.Tensor, index: Any, value: object) -> object:
