@@ -72,7 +72,7 @@ class _CachedDispatch:
             key = None
         if answer := _answers.get(key):
             return self._result(answer, args)
-        result = self._original(func, types, args, kwargs)
+        result: Any = self._original(func, types, args, kwargs)
         result = _with_real_dtypes(args, result) if func in _NORMS else result
         if (
             func is aten._pack_padded_sequence.default

@@ -66,7 +66,7 @@ def _layers(function: Any, r: Recording, /, *args: Any, **kwargs: Any) -> Any:
     step, width = rnn_cells.STEPS[function], len(weights) // (depth * ways)
     x = r.operate(torch.transpose, x, 0, 1) if batch_first else x
     if is_packed:
-        mask = r.operate(packed.running, args[1], initial[0].shape[1], x.device)
+        mask = r.operate(packed.running, args[1], initial[0].shape[1], args[0].device)
         step = functools.partial(packed.masked_step, step, len(initial))
     for layer in range(depth):
         x, outputs = r.operate(F.dropout, x, dropout, training and layer > 0), []
