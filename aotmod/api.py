@@ -48,7 +48,7 @@ def compile(
     if isinstance(target, nn.Module):
         compiled = _compile_module(target, options)
     elif callable(target) and not isinstance(target, type):
-        compiled = twin.compile_function(twin.uncompiled(target), options)
+        compiled = twin.compile_callable(twin.uncompiled(target), options)
     else:
         raise TypeError(f"target must be an nn.Module or a function, not {target!r:.80}")
     if example:
@@ -186,6 +186,10 @@ def compiled_callees(compiled: object) -> Iterator[tuple[str, Site, Callee]]:
         known = site.callees.get(id(twin.uncompiled(compiled)))
         for callee in [known] if known else list(site.callees.values()) or [Callee()]:
             yield site.title, site, callee
+            borrowers = (module() for record in list(callee.borrowers.values()) for module in record.modules)
+            for module in {id(module): module for module in borrowers if module is not None}.values():
+                if inner := (own := site.child_site(type(module))).callees.get(id(module)):
+                    yield type(module).__name__, own, inner
 
 
 class on_miss:

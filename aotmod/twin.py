@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from .dispatch import eager_parent
 from .dispatch.site import Site, name_of, site_for
 from .options import Options
-from .plan.paths import cell, lookup, raw_state, slot_names
+from .plan.paths import Call, cell, is_python_class, lookup, raw_state, slot_names
 from .runtime import torch_api
 from .runtime.call.variant import MISS
 from .runtime.native import loader
@@ -31,7 +31,8 @@ _originals: dict[int, weakref.ref[nn.Module]] = {}  # by the id of a twin
 def site_of(compiled: object) -> Site | None:
     if isinstance(compiled, nn.Module):
         return getattr(type(compiled), "__aotmod_site__", None)
-    return _functions.get(compiled) if type(compiled) is types.FunctionType else None
+    function = type(compiled).__call__ if issubclass(type(compiled), _Proxy) else compiled
+    return _functions.get(function) if type(function) is types.FunctionType else None
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -52,6 +53,29 @@ def compile_function(function: Callable[..., Any], options: Options, site: Site 
 
     _functions[compiled] = site
     return compiled
+
+
+class _Proxy:
+    """Stands for a compiled callable object, which gets every use but a call."""
+
+    __wrapped__: Any
+
+    def __getattribute__(self, name: str) -> Any:
+        own = type(self)
+        return getattr(own if name in ("__call__", "__wrapped__") else own.__wrapped__, name)
+
+
+_FORWARDED = "setattr delattr dir repr str bool len iter contains getitem setitem delitem enter exit".split()
+
+
+def compile_callable(target: Any, options: Options) -> Any:
+    """Compile a function, or an object such as a pipeline, which keeps its attributes and methods."""
+    compiled, cls = compile_function(target, options), type(target)
+    if not is_python_class(cls) or hasattr(cls, "__get__"):
+        return compiled
+    methods = {name: getattr(target, name) for name in map("__{}__".format, _FORWARDED) if hasattr(cls, name)}
+    methods |= {"__call__": compiled, "__wrapped__": target}
+    return type(cls.__name__, (_Proxy,), {name: staticmethod(method) for name, method in methods.items()})()
 
 
 def uncompiled(function: Any) -> Any:
@@ -86,8 +110,7 @@ class _Method:
             def method(module: nn.Module, /, *args: object, **kwargs: object) -> object:
                 if eager_parent.is_inside(module):  # as for each token of `generate`
                     return function(module, *args, **kwargs)
-                call = functools.partial(function, module, *args, **kwargs)
-                return eager_parent.run_inside(module, self.site.child_site, False, call)
+                return eager_parent.run_inside(Call(function, module, args, kwargs), self.site, warned=False)
 
             self._wrapper = method
         return types.MethodType(self._wrapper, twin)

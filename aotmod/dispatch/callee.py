@@ -3,6 +3,8 @@
 import collections
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..plan import wording
 from ..plan.errors import SCAN_REPAIR, Fallback
@@ -22,6 +24,15 @@ MAX_BRANCH_LINKS = 4096  # summed over those, since each branch through a whole 
 RETRY_EVERY = 256  # eager calls between traces, once MAX_VARIANTS traces have failed
 
 
+@dataclass
+class Borrowers:
+    """Holds the modules that the eager calls of one function run compiled. See eager_parent.py."""
+
+    calls: int = 0
+    modules: list[weakref.ref[Any]] = field(default_factory=list)
+    sites: dict[int, Any] = field(default_factory=dict)  # by the id of a module
+
+
 class Callee:
     def __init__(self) -> None:
         self.variants: list[Variant] = []  # in order of first use
@@ -32,6 +43,7 @@ class Callee:
         self.fallbacks: collections.Counter[Fallback] = collections.Counter()
         self.limit: Fallback | None = None
         self.checkpoints: weakref.WeakSet[object] = weakref.WeakSet()  # those that must recompute it eagerly
+        self.borrowers: dict[tuple[int, ...], Borrowers] = {}  # by the ids of a function and its module arguments
         self._latest: Generated = lambda *_: MISS
 
     def call(self, fn: object, owner: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:

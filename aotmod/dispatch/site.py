@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import os
 import weakref
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import torch
 
 from .. import repeats
 from ..options import Options
-from ..plan.errors import CompileError, EagerFallbackWarning, Fallback, warn_once
+from ..plan.errors import CompileError, EagerFallbackWarning, Fallback, warn_once, warned
 from ..plan.paths import Call
 from ..plan.plans import Plan
 from ..runtime import torch_api
@@ -109,7 +108,7 @@ class Site:
             process.counts["eager_calls"] += 1
             return call.run_eagerly()
         if catalog.by_layers and _stored_by_layers(call.owner) and not eager_parent.is_inside(call.owner):
-            return eager_parent.run_inside(call.owner, self.child_site, False, call.run_eagerly)
+            return eager_parent.run_inside(call, self, warned=False)
         if (mode := process.mode()) != "build" or self.callee(call).checkpoints:
             return self._without_building(call, mode)
         for last_try in (False, True):  # another thread may change what was read, between the trace and the call
@@ -166,10 +165,8 @@ class Site:
             self.find(call, may_trace=False, may_build=callable(self.options.backend))
 
     def _around_children(self, call: Call) -> object:
-        """Run a call eagerly, with its module's children compiled."""
-        if call.owner is None or self.options.strict:
-            return call.run_eagerly()
-        return eager_parent.run_inside(call.owner, self.child_site, True, call.run_eagerly)
+        """Run a call eagerly, with the modules that it calls compiled."""
+        return call.run_eagerly() if self.options.strict else eager_parent.run_inside(call, self, warned=True)
 
     def child_site(self, cls: type) -> Site:
         if (site := self._child_sites.get(cls)) is None:
@@ -240,16 +237,14 @@ class Site:
         return result
 
     def _report(self, fallback: Any, call: Call, error: Exception | None = None) -> None:
-        if error is not None or not eager_parent.is_excused(call.owner):
+        is_news = self.options.strict or fallback.key not in warned
+        if is_news and (error is not None or not eager_parent.is_excused(call.owner)):
             self._announce(fallback, error)
         process.counts["eager_calls"] += 1
         self.callee(call).fallbacks[fallback] += 1
 
     def _announce(self, fallback: Fallback, error: Exception | None = None) -> None:
-        message = _message(fallback, self.title if fallback.line else "Every compiled call")
+        message = fallback.message(self.title if fallback.line else "Every compiled call")
         if self.options.strict:
             raise CompileError(message) from error
-        warn_once(message, EagerFallbackWarning, (fallback.file, fallback.line, fallback.cause[:24]))
-
-
-_message = functools.lru_cache(maxsize=256)(Fallback.message)
+        warn_once(message, EagerFallbackWarning, fallback.key)

@@ -2,6 +2,8 @@
 
 import linecache
 import logging
+import os
+import re
 import sys
 import types
 import warnings
@@ -34,6 +36,11 @@ class Fallback:
     file: str = "<unknown>"
     line: int = 0
 
+    @property
+    def key(self) -> tuple[str, int, str]:
+        """Return what two fallbacks share if one warning serves both."""
+        return self.file, self.line, self.cause[:24]
+
     def message(self, name: str) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
         source = linecache.getline(self.file, self.line).strip()
@@ -46,6 +53,15 @@ SCAN_REPAIR = """A loop whose steps differ is unrolled for each length. aotmod.s
         ...
         return carry, y
     carry, ys = aotmod.scan(step, init, xs)"""
+
+
+_STANDARD = re.escape(os.path.dirname(os.__file__))
+_INSTALLED = re.compile(rf"<frozen|({_STANDARD}|.*[/\\](site|dist)-packages)[/\\]")
+
+
+def is_installed(file: str) -> bool:
+    """Tell whether a file is a library's or Python's own, which the user cannot be asked to edit."""
+    return bool(_INSTALLED.match(file))
 
 
 def summary(error: BaseException) -> str:

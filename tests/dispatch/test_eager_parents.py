@@ -1,9 +1,11 @@
-"""A module that runs eagerly, and a twin's other methods, still run their children compiled."""
+"""A module or function that runs eagerly, and a twin's other methods, still run the modules that they call compiled."""
 
 import copy
+import functools
 import inspect
 import pickle
 import threading
+import types
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aotmod
-from helpers import close, gradients
+from helpers import close, gradients, python_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::aotmod.EagerFallbackWarning")
 
@@ -125,3 +127,99 @@ def test_its_children_are_saved(tmp_path):
     aotmod.load(tmp_path / "file")
     close(compiled(x), wanted)
     assert aotmod.stats().builds == 0 and aotmod.explain(compiled).variants
+
+
+HOLDER = types.SimpleNamespace()
+
+
+def untraceable(net, x):
+    x.detach().numpy()
+    return net(x)
+
+
+def through_a_global(x):
+    return untraceable(HOLDER.nets["main"], x)
+
+
+class Pipeline:
+    def __init__(self, net):
+        self.net, self.scale = net, 1
+
+    def __call__(self, x):
+        return untraceable(self.net, x) * self.scale
+
+    def __len__(self):
+        return 3
+
+    def rescale(self, scale):
+        self.scale = scale
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda net: (lambda x: untraceable(net, x), ()),
+        lambda net: (lambda x, net=net: untraceable(net, x), ()),
+        lambda net: (lambda x: through_a_global(x), ()),
+        lambda net: (untraceable, (net,)),
+        lambda net: (lambda nets, x: untraceable(nets[0], x), ([net],)),
+        lambda net: (functools.partial(untraceable, net), ()),
+        lambda net: (Pipeline(net), ()),
+        lambda net: (Pipeline(net).__call__, ()),
+    ],
+)
+def test_a_function_runs_the_modules_that_it_calls_compiled(make, monkeypatch):
+    net, runs, x = nn.Sequential(block(), block()), Runs(), torch.randn(2, 4)
+    function, args = make(net)
+    monkeypatch.setattr(HOLDER, "nets", {"main": net}, raising=False)
+    compiled = aotmod.compile(function, backend=runs)
+    with pytest.warns(aotmod.EagerFallbackWarning) as caught:
+        close(gradients(compiled(*args, x), net), gradients(function(*args, x), net))
+    assert len(caught) == 1 and all(runs.of(compiled, *args, x) for _ in range(4)) and not runs.of(net, x)
+    assert aotmod.explain(compiled).variants
+
+
+def test_a_module_and_its_twin_may_both_be_called():
+    net, runs, x = block(), Runs(), torch.randn(4)
+    twin = aotmod.compile(net, backend=runs)
+    assert runs.of(aotmod.compile(lambda x: untraceable(net, x) + twin(x), backend="aten"), x) == 1
+
+
+def test_a_callable_object_keeps_its_attributes():
+    pipeline, x = Pipeline(block()), torch.randn(4)
+    compiled = aotmod.compile(pipeline, backend="aten")
+    compiled.rescale(2)
+    close(compiled(x), pipeline.net(x) * 2)
+    compiled.scale = 3
+    assert isinstance(compiled, Pipeline) and (pipeline.scale, len(compiled)) == (3, 3) and compiled.net is pipeline.net
+    assert aotmod.stats().builds == 1 and copy.deepcopy(compiled).scale == 3
+
+
+def test_a_compiled_object_is_traced_into_its_caller():
+    class Scaled:
+        scale = 2
+
+        def __call__(self, x):
+            return x * self.scale
+
+    inner, x = aotmod.compile(Scaled(), backend="aten"), torch.randn(4)
+    outer = aotmod.compile(lambda x: inner(x) + inner.scale, backend="aten", strict=True)
+    for inner.scale in (2, 5):
+        close(outer(x), (x + 1) * inner.scale)
+
+
+def test_children_that_gain_nothing_are_left_alone():
+    plain, runs, x = Opaque(Opaque(Opaque(), nn.PReLU()), Opaque(block())), Runs(), torch.randn(4)
+    compiled = aotmod.compile(plain, backend=runs)
+    assert [runs.of(compiled, x) for _ in range(3)] == [1, 1, 1]
+    calls = python_calls(compiled, x)
+    assert calls.count("_eagerly") == 1 and calls.count("_forward") == 1
+
+
+def test_a_replaced_child_is_compiled_too():
+    plain, runs, x = Opaque(block()), Runs(), torch.randn(4)
+    compiled = aotmod.compile(plain, backend=runs)
+    for _ in range(3):
+        compiled(x)
+    plain.blocks[0] = block()
+    assert runs.of(compiled, x) == 1
