@@ -21,6 +21,7 @@ class TensorRead:
     spec: TensorSpec
     parameter: bool
     requires_grad: bool | None
+    wrapper: bool = False  # it is of a subclass, which another read guards, and no kernel gets it
 
 
 class SymbolSource(NamedTuple):

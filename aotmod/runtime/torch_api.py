@@ -40,6 +40,8 @@ any_autocast = _find("_C._is_any_autocast_enabled")
 bump_versions = _find("_C._increment_version")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+make_wrapper = _find("Tensor._make_wrapper_subclass")
+without_torch_function = _find("_C.DisableTorchFunctionSubclass")
 is_zero_tensor = _find("Tensor._is_zerotensor")
 fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing")
 pytree = _find("utils._pytree")
@@ -224,9 +226,22 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_wrapper_class(cls: Any) -> bool:
+    """Tell whether a tensor class computes by its own ``__torch_dispatch__``, and so on tensors that it holds."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    with without_torch_function():
+        is_traceable = is_wrapper_class(type(tensor)) and hasattr(type(tensor), "__tensor_flatten__")
+        return is_traceable and not tensor.is_nested and tensor.layout is torch.strided
+
+
 def operator_rules(op: Any) -> tuple[str, list[Any]]:
     """Return an operator's name, and the fake, setup and backward functions that the user registered for it."""
     name = getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None) or op.name()
+    if "::" not in name:  # a higher-order operator
+        return name, [None]
     definition = torch._library.custom_ops.OPDEFS.get(name)
     if definition is not None:
         rules = [definition._abstract_fn, definition._setup_context_fn, definition._backward_fn]

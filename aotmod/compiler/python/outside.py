@@ -75,7 +75,7 @@ class Outside:
         """Return what ``type`` would in eager. For a twin, that is its original's class."""
         read = self._origins.get(id(value))
         if issubclass(type(value), type) and paths.is_python_class(type(value)):
-            self._guard_class(self.origin(value))  # type: ignore[arg-type]
+            self.guard_class(self.origin(value))  # type: ignore[arg-type]
         cls = self.host.class_of(value) if read is None else type(self.reads.values[read])
         return cls.__dict__.get("__aotmod_base__", cls)
 
@@ -161,15 +161,15 @@ class Outside:
         elif issubclass(kind, _PINNED) or (callable(value) and self._has_handler(value)):
             reads.guard(read, "pin", describe(value))
             if paths.is_python_class(kind) and not issubclass(kind, type):
-                self._guard_class(read)
+                self.guard_class(read)
         elif issubclass(kind, tuple):
             self._origins[id(wrapped := self._elements(read))] = read
             return wrapped
         elif kind is not types.CellType:
-            self._guard_class(read)
+            self.guard_class(read)
         return value
 
-    def _guard_class(self, read: int) -> None:
+    def guard_class(self, read: int) -> None:
         kind = type(self.reads.values[read])
         if id(kind) in _KIND_NAMES:
             self.reads.guard(read, "kind", _KIND_NAMES[id(kind)])
@@ -184,7 +184,7 @@ class Outside:
         """Read a tuple whole, and rebuild it if any of its elements is replaced by a symbol or a proxy."""
         value = self.reads.values[read]
         kind, base = type(value), paths.builtin_base(type(value))
-        self._guard_class(read)
+        self.guard_class(read)
         is_plain = all(paths.lookup(kind, name) is paths.lookup(base, name) for name in ("__len__", "__getitem__"))
         source = read if is_plain else self.reads.take(read, "contents")
         self.limit(read, count := self.reads.constant(source, "len"))

@@ -48,6 +48,18 @@ def plain_autograd() -> Iterator[None]:
             yield
 
 
+def present_dispatch_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return a context that brings back the present grad mode and dispatch keys, which a dispatch mode runs without."""
+    grad, keys = torch.is_grad_enabled(), (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
+
+    @contextlib.contextmanager
+    def again() -> Iterator[None]:
+        with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*keys), torch.set_grad_enabled(grad):
+            yield
+
+    return again
+
+
 def release_frames(error: BaseException | None) -> None:
     """Free what a failed trace's frames hold.
 

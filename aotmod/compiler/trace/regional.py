@@ -32,6 +32,7 @@ from ..python.reads import Reads
 from ..python.texts import Text
 from ..torch_api import symbolic
 from ..torch_api.fakes import is_fake
+from . import subclasses
 from .ops import operators
 from .state import inputs
 from .state.choices import Choices, LayerGroup, Traced
@@ -66,7 +67,7 @@ class RegionalTracer:
         """Return the result of a child's ``forward``, or MISSING if it must be inlined."""
         r, forward = self.r, paths.lookup(module.__class__, "forward")
         is_forward = fn is forward or fn is getattr(forward, "__wrapped__", None)
-        if not is_forward or r.is_nested or r.settings.devices or r.read_of(module) is None:
+        if not is_forward or r.is_nested or r.settings.devices or r.subclasses.disabled or r.read_of(module) is None:
             return MISSING
         if not (layer := r.choices.layers.get(id(module))):
             self._count(module, fn is forward)
@@ -91,7 +92,13 @@ class RegionalTracer:
 
     def _trace_child(self, layer: LayerGroup, call: Call, state: dict[str, object]) -> Traced | None:
         r = self.r
-        example = functools.cache(inputs.example)  # one real tensor for each fake
+
+        @functools.cache  # one real tensor for each fake
+        def example(fake: torch.Tensor) -> torch.Tensor:
+            if id(fake) in r.subclasses.wrappers:
+                attempts[-1].failed = True
+                raise CannotFollow
+            return inputs.example(fake)
 
         def start() -> Reads:
             attempts.append(InnerReads(r.vm, call, example))
@@ -252,6 +259,7 @@ class _Replay:
         namespace = {**ACCESSOR_HELPERS, **effect_source.HELPERS, **SIZE_NAMES, "__name__": POLYFILLS}
         namespace |= {name: Native(namespace[name]) for name in ("make", "builtin_base")}
         namespace |= {"fill": Native(self._fill), "share": Native(functools.partial(r.link, "share"))}
+        namespace["make_wrapper"] = Native(functools.partial(subclasses.make, r))
         namespace["view_of"] = Native(lambda base, size, stride, offset: _view(r, base, offset, *size, *stride))
         namespace |= {"say": Native(functools.partial(printing.say, r.vm)), "text": Native(self._text)}
         writer = GuardWriter(plan, namespace)

@@ -17,7 +17,7 @@ from ..python.run import make_interpreter
 from ..python.texts import GIVEN, Text
 from ..torch_api import callees, fakes, symbolic
 from ..torch_api.fakes import is_fake
-from . import handlers
+from . import handlers, subclasses
 from .autograd import leaves
 from .loops import for_loops, lazy_sequences
 from .ops import operators
@@ -41,7 +41,7 @@ class TensorHost(Host):
     def __init__(
         self, reads: Reads, history: History, choices: Choices, state: dict[str, object], trace_child: TraceChild
     ) -> None:
-        self.r = Recording(make_interpreter(reads, self), history, choices, state, operators.operate)
+        self.r = Recording(make_interpreter(reads, self), history, choices, state, subclasses.operate)
         self.children = RegionalTracer(self.r, trace_child)
 
     def wrap(self, read: int) -> object:
@@ -59,6 +59,8 @@ class TensorHost(Host):
             return value
         if not issubclass(type(value), torch.Tensor):
             return NotImplemented
+        if runtime_api.is_wrapper(value):
+            return subclasses.lift(r, read)
         r.inputs[read] = inputs.lift(r.vm, r.shapes, read, r.choices.promote and r.grad_mode)
         return r.inputs[read].fake
 
@@ -68,6 +70,8 @@ class TensorHost(Host):
             value.give_up()
         if kind is Text:
             return str
+        if wrapper := self.r.subclasses.wrappers.get(id(value)):
+            return wrapper.cls
         if kind is fakes.FakeTensor or kind is scalars.Scalar:
             return torch.Tensor if kind is fakes.FakeTensor else type(value.value)
         return symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
@@ -91,7 +95,7 @@ class TensorHost(Host):
         """Refuse state that a custom backward reads: it may change after forward, where its guard is checked."""
         vm = self.r.vm
         if self.r.autograd.is_early and type(vm.reads.values[read]) in _CHANGEABLE:
-            if vm.frames.is_users(vm.frames.frame()) and _is_state(vm.reads, read):
+            if vm.frames.is_users(vm.frames.frame()) and _is_state(vm.reads, read) and not subclasses.holds(self.r, read):
                 cause = f"reads {vm.reads.label(read)} in a custom backward"
                 vm.refuse(cause, "Pass it to forward and keep it on ctx.")
 
@@ -178,7 +182,7 @@ class TensorHost(Host):
         return self.r.attributes.setdefault(id(proxy), (proxy, {}))[1]
 
     def field(self, proxy: Any, name: str, *value: object) -> object:
-        return leaves.field(self.r, proxy, name, *value)
+        return (subclasses if id(proxy) in self.r.subclasses.wrappers else leaves).field(self.r, proxy, name, *value)
 
     def handler(self, callee: object) -> Handler | None:
         return handlers.find(self.r, callee)

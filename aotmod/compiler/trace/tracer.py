@@ -98,7 +98,11 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
 
 def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
     if isinstance(failure, Unsupported):
-        return failure.fallback
-    summary = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
-    places = attempt.r.replay_places or [attempt.r.frames.place(failure)]
-    return Fallback(f"cannot be traced ({summary})", "Move that line out of forward.", *places[-1])
+        fallback = failure.fallback
+    else:
+        summary = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
+        places = attempt.r.replay_places or [attempt.r.frames.place(failure)]
+        fallback = Fallback(f"cannot be traced ({summary})", "Move that line out of forward.", *places[-1])
+    if (blame := attempt.r.subclasses.blame) and blame.failure is failure:
+        return Fallback(f"uses {blame.wrapper}, whose code {fallback.cause}", blame.repair, *blame.place)
+    return fallback

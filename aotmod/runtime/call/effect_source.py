@@ -35,6 +35,7 @@ def fill(container: object, items: tuple[object, ...]) -> None:
 
 HELPERS: dict[str, Any] = {helper.__name__: helper for helper in (make, fill, view_of, share, builtin_base)}
 HELPERS |= {"weak": weakref.ref, "say": output.say, "text": output.text, "with_freed_graph": torch_api.with_freed_graph}
+HELPERS["make_wrapper"] = torch_api.make_wrapper
 
 # {0} is the object written to. The rest are the effect's values.
 _EFFECTS = {
@@ -61,6 +62,7 @@ _CONSTRUCTS = {
     "list": "[]",
     "dict": "{{}}",
     "object": "make({all})",
+    "wrapper": "make_wrapper({0}, {1}, {2}, {3}, dtype={4}, device={5})",
 }
 
 

@@ -129,5 +129,5 @@ class GuardWriter:
             yield f"if current_gpu() != {plan.state[CURRENT_GPU]:d}: return MISS"
         if plan.mutated or plan.copied:
             written = dict.fromkeys(self.names[index] for index in (*plan.mutated, *plan.copied))
-            others = as_tuple(name for name in names if name not in written)
+            others = as_tuple(name for name, t in zip(names, plan.tensors) if name not in written and not t.wrapper)
             yield f"if {'not ' if plan.overlapping else ''}overlap({as_tuple(written)}, {others}): return MISS"

@@ -48,9 +48,11 @@ class LazyGuards:
             if check(*tensors):
                 self._namespace["tensors_match"] = check
                 return True
-        for read, tensor in zip(self._tensors, tensors):
-            if not torch_api.is_plain_tensor(tensor) or any(mismatches(read, tensor, type(tensor))):
-                return False
+        with torch_api.without_torch_function():
+            for read, tensor in zip(self._tensors, tensors):
+                is_usable = torch_api.is_wrapper if read.wrapper else torch_api.is_plain_tensor
+                if not is_usable(tensor) or any(mismatches(read, tensor, type(tensor))):
+                    return False
         # The native guard covers the thread's dispatch keys, and through them transforms and tracers.
         is_watched = torch_api.transform() or torch_api.other_tracer_active()
         if is_watched or not self._is_in_state() or len(set(map(id, tensors))) < len(tensors):

@@ -25,7 +25,7 @@ def mismatches(
 ) -> Iterator[Mismatch]:
     """Yield each way in which a real or fake tensor of class ``cls`` fails its guard. ``equal`` compares sizes."""
     spec, wanted_class = read.spec, torch.nn.Parameter if read.parameter else torch.Tensor
-    if cls is not wanted_class:
+    if cls is not wanted_class and not read.wrapper:
         yield Mismatch("__class__", wanted_class.__name__, cls.__name__)
     for attribute, wanted in (("dtype", spec.dtype), ("device", spec.device), ("requires_grad", read.requires_grad)):
         if wanted is not None and str(found := getattr(tensor, attribute)) != str(wanted):

@@ -41,6 +41,8 @@ def get(vm: Interpreter, obj: Any, name: str, /, *default: Any) -> Any:
         return getattr(obj, name, *default)
     if vm.host.makes_attributes(obj) and hasattr(obj, name):
         return vm.outside.field(obj, name)
+    if cls is types.GetSetDescriptorType and name == "__get__" and (read := vm.outside.read_of(obj)) is not None:
+        return vm.outside.access(read, "getattr", name)  # the very method that a `__torch_function__` compares with
     try:
         try:
             return vm.call_method(vm.lookup(cls, "__getattribute__"), obj, name)

@@ -122,7 +122,8 @@ def _power(vm: Interpreter, base: Any, exp: Any, mod: Any = None) -> Any:
 @handlers.of(operator.getitem)
 def _get_item(vm: Interpreter, container: Any, key: Any, /) -> Any:
     if issubclass(type(container), type) and vm.lookup(vm.class_of(container), "__getitem__") is MISSING:
-        if container is type or not hasattr(getattr(container, "__class_getitem__", None), "__func__"):
+        is_standard = container is type or container.__module__ == "collections.abc"
+        if is_standard or not hasattr(getattr(container, "__class_getitem__", None), "__func__"):
             return container[key]
         return vm.call(attributes.get(vm, container, "__class_getitem__"), key)
     return protocols.required(vm, container, "__getitem__", "{} object is not subscriptable", key)

@@ -52,7 +52,7 @@ class _Bridge(torch.autograd.Function):
         return None, None, *ctx.run_backward(ctx.saved_tensors, gradients)
 
 
-class _CustomCall:
+class CustomCall:
     """Records one use of a custom backward. ``forward`` takes the user's ctx, and ``backward`` the gradients too."""
 
     def __init__(self, r: Recording, forward: Callable[..., Tensors], backward: Callable[..., list[object]]) -> None:
@@ -62,7 +62,7 @@ class _CustomCall:
         self._tapes: list[Tape] = []
 
     def record(self, inputs: Tensors, needs_grad: tuple[object, ...]) -> Tensors:
-        self._context.needs_input_grad = needs_grad
+        self._context.needs_input_grad, self._is_tracked = needs_grad, any(map(_needs_grad, inputs))
         with self.r.symbols.faking():
             outputs = list(_Bridge.apply(self._record_forward, self._record_backward, *inputs))
         self.r.record(self._replay, (Replay, *inputs), {}, outputs, inner=self._tapes)
@@ -71,8 +71,14 @@ class _CustomCall:
     def _record_forward(self, ctx: FunctionCtx) -> Tensors:
         with self.r.nested_tape() as self._tape:
             self._outputs = self._forward(self._context)
-        own = vars(self._context)
-        self._marks = [list(own.get(name, ())) for name in ("to_save", "dirty_tensors", "non_differentiable")]
+        own, wrappers = vars(self._context), self.r.subclasses.wrappers
+        self._saved = list(own.get("to_save", ()))
+        names = "to_save", "dirty_tensors", "non_differentiable"
+        self._marks = [[None if id(each) in wrappers else each for each in own.get(name, ())] for name in names]
+        if self._is_tracked and any(id(output) in wrappers for output in self._outputs):
+            self.r.demote()
+            self.r.refuse("makes a tensor subclass that requires grad", "Call the module under torch.no_grad().")
+        self._outputs = [output for output in self._outputs if id(output) not in wrappers]
         self._materialize = own.get("materialize_grads", True)
         self._tapes.append(self._tape)
         for tape in (*self.r.tapes[1:], self._tape):
@@ -87,7 +93,7 @@ class _CustomCall:
         ctx.set_materialize_grads(self._materialize)
 
     def _record_backward(self, saved: _Optionals, gradients: _Optionals) -> list[object]:
-        self._context.saved_tensors = saved
+        self._context.saved_tensors = tuple(own if given is None else given for own, given in zip(self._saved, saved))
         with self.r.nested_tape((saved, gradients)) as tape, settings.kept(self.r):
             results = self._backward(self._context, gradients)
         tape.note(list(tensors_in(results)))
@@ -136,6 +142,9 @@ def apply(r: Recording, cls: type, /, *args: Any, **kwargs: object) -> object:
     if kwargs:
         r.refuse(f"passes a keyword to {cls.__name__}.apply", "Pass it by position.")
     returned: list[object] = []
+    is_plain = lambda value: is_fake(value) and id(value) not in r.subclasses.wrappers
+    if any(_needs_grad(arg) and not is_plain(arg) for arg in args):
+        r.refuse(f"passes a tensor subclass that requires grad to {cls.__name__}.apply")
 
     def run_forward(context: FunctionCtx) -> Tensors:
         if setup is base.setup_context:
@@ -147,14 +156,14 @@ def apply(r: Recording, cls: type, /, *args: Any, **kwargs: object) -> object:
 
     def run_backward(context: FunctionCtx, gradients: _Optionals) -> list[object]:
         rest = iter(gradients)
-        results = _parts(vm.call(backward, context, *(next(rest) if is_fake(p) else None for p in _parts(returned[0]))))
+        results = _parts(vm.call(backward, context, *(next(rest) if is_plain(p) else None for p in _parts(returned[0]))))
         if len(results) < len(args) or any(result is not None for result in results[len(args) :]):
             raise RuntimeError(f"{cls.__name__}.backward returns an incorrect number of gradients")
-        return [result for arg, result in zip(args, results) if is_fake(arg)]
+        return [result for arg, result in zip(args, results) if is_plain(arg)]
 
-    call = _CustomCall(r, run_forward, run_backward)
-    outputs = iter(call.record(list(filter(is_fake, args)), tuple(map(_needs_grad, args))))
-    parts = [next(outputs) if is_fake(part) else part for part in _parts(returned[0])]
+    call = CustomCall(r, run_forward, run_backward)
+    outputs = iter(call.record(list(filter(is_plain, args)), tuple(map(_needs_grad, args))))
+    parts = [next(outputs) if is_plain(part) else part for part in _parts(returned[0])]
     return tuple(parts) if isinstance(returned[0], tuple) else parts[0]
 
 
@@ -208,5 +217,5 @@ def _differentiate(r: Recording, op: object, setup: object, backward: object, ar
         return found
 
     needs = [[_needs_grad(item) for item in arg] if type(arg) is list else _needs_grad(arg) for arg in args]
-    outputs = iter(_CustomCall(r, run_forward, run_backward).record(list(tensors_in(args)), tuple(needs)))
+    outputs = iter(CustomCall(r, run_forward, run_backward).record(list(tensors_in(args)), tuple(needs)))
     return map_leaves(lambda output: next(outputs) if is_fake(output) else output, returned[0])

@@ -19,11 +19,12 @@ def add_guards(r: Recording, plan: Plan) -> Plan:
     grad_matters = r.grad_mode or r.asked_requires_grad
     inference_matters = r.settings.at_start["grad mode"] or r.settings.tells_inference
     ignored = ["threads"] if inference_matters else ["threads", "inference mode"]
-    for read, entry in r.inputs.items():
+    for read, entry in (r.inputs | r.subclasses.inputs).items():
         if type(read) is int:
-            spec = portable.tensor_spec(entry.real, entry.size, entry.stride, names)
+            is_wrapper, is_parameter = read in r.subclasses.inputs, type(entry.real) is torch.nn.Parameter
+            spec = portable.tensor_spec(entry.fake if is_wrapper else entry.real, entry.size, entry.stride, names)
             requires_grad = entry.requires_grad if grad_matters and not entry.promoted else None
-            plan.tensors.append(TensorRead(read, spec, type(entry.real) is torch.nn.Parameter, requires_grad))
+            plan.tensors.append(TensorRead(read, spec, is_parameter, requires_grad, is_wrapper))
     plan.state = {name: value for name, value in r.settings.at_start.items() if name not in ignored}
     plan.reads, plan.objects = r.vm.reads.list, r.vm.reads.objects
     plan.symbols = {name: shapes.sources[symbol] for symbol, name in names.items() if symbol in shapes.sources}

@@ -67,10 +67,12 @@ class Results:
             if (leaf := self._recipes[id(value)][0]).kind == "tensor":  # a view must be made once, to be one object
                 leaf.kind, leaf.value = "made", self._once(Leaf("tensor", leaf.value)).value
             return leaf
-        if issubclass(kind, torch.Tensor):
+        if issubclass(kind, torch.Tensor) and id(value) not in self.r.subclasses.wrappers:
             return self._tensor(value)
         if (read := self.r.vm.outside.origin(value)) is not None:
             return Leaf("read", read)
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value)
         if issubclass(kind, tuple) and not raw_state(value):
             items = self._construct("tuple", *tuple.__iter__(value))
             if kind is torch.Size:
@@ -86,11 +88,15 @@ class Results:
         self.r.refuse(cause, "Return tensors and plain objects.")
 
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
-        leaf = Leaf("tensor", len(self.tensors))
+        if wrapper := self.r.subclasses.wrappers.get(id(tensor)):
+            layout = tuple(tensor.shape), tensor.stride(), wrapper.offset, tensor.dtype, tensor.device
+            leaf = self._once(self._construct("wrapper", wrapper.cls, *layout))
+        else:
+            leaf = Leaf("tensor", len(self.tensors))
+            self.tensors.append(tensor)
         if self.r.saves.freed_among([tensor]):
             leaf = self._once(Construct("spent", [leaf]))
         self._recipes[id(tensor)] = leaf, tensor
-        self.tensors.append(tensor)
         for name, value in self.r.attributes.get(id(tensor), (None, {}))[1].items():
             self.effects.append(self._effect("setitem", Construct("vars", [leaf]), name, value))
         if (gradient := self.r.autograd.gradients.get(id(tensor), (None, None))[1]) is not None:

@@ -10,6 +10,7 @@ import torch
 from ....plan.errors import Place
 from ....plan.ir import Graph, Region
 from ....runtime.run.randomness import States
+from .inputs import Input
 from .segments import PendingLink
 from .tape import Replay, Setter
 
@@ -84,6 +85,33 @@ class LoopState:
     stale: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # made inside an iteration
     finals: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # carries that results may stem from
     copies: list[tuple[torch.Tensor, int, Line]] = field(default_factory=list)  # aliases in eager, with their versions
+
+
+class Wrapper(NamedTuple):
+    """Marks a fake tensor as standing for a tensor subclass that holds its values in other tensors."""
+
+    fake: torch.Tensor
+    cls: type
+    offset: int | torch.SymInt = 0
+
+
+class Blame(NamedTuple):
+    """Says that a failure came from within a wrapper's own code, and which line used the wrapper."""
+
+    failure: BaseException
+    wrapper: str
+    repair: str
+    place: Place
+
+
+@dataclass
+class SubclassState:
+    """Holds the state of trace/subclasses.py."""
+
+    wrappers: dict[int, Wrapper] = field(default_factory=dict)  # by the id of the fake tensor
+    inputs: dict[int, Input] = field(default_factory=dict)  # the wrappers from outside, by read
+    disabled: int = 0  # how many blocks have turned `__torch_function__` off
+    blame: Blame | None = None
 
 
 @dataclass

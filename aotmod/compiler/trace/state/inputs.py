@@ -8,10 +8,11 @@ import torch
 
 from ....plan.paths import ARGS
 from ....runtime import torch_api as runtime_api
-from ...python.frames import PASS_TENSORS
 from ...python.interpreter import Interpreter
 from ...torch_api import fakes, symbolic
 from .shapes import Shapes
+
+_UNWRAPPING = "full_tensor", "to_padded_tensor", "to_dense", "dequantize"
 
 
 @dataclass
@@ -27,8 +28,8 @@ class Input:
         fake = shapes.symbols.tensor(self.size, self.stride, self.real.dtype, self.real.device)
         fake.requires_grad_(self.requires_grad)
         if self.requires_grad and not leaf:
-            with torch.enable_grad(), shapes.symbols.mode:
-                return _Earlier.apply(fake)
+            with shapes.symbols.mode:
+                return with_history(fake)
         return fake
 
 
@@ -37,7 +38,7 @@ def lift(vm: Interpreter, shapes: Shapes, read: int, promote: bool) -> Input:
     if not runtime_api.is_plain_tensor(real):
         reads.constant(read, "plain")
         kind = "nested" if real.is_nested else type(real).__name__ if real.layout is torch.strided else real.layout
-        vm.refuse(f"uses {reads.label(read)}, which is not a plain dense tensor ({kind})", PASS_TENSORS)
+        vm.refuse(f"uses {reads.label(read)}, which is not a plain dense tensor ({kind})", repair_for(type(real)))
     size, stride = shapes.layout(read)
     reads.guard(read, "tensor")
     is_first = (reads.list[read].parent, reads.list[read].arg) == (ARGS, 0)
@@ -45,6 +46,16 @@ def lift(vm: Interpreter, shapes: Shapes, read: int, promote: bool) -> Input:
     entry = Input(real, size, stride, real.requires_grad or promoted, promoted)
     entry.fake = entry.new_fake(shapes, leaf=real.is_leaf and not promoted)
     return entry
+
+
+def repair_for(cls: type) -> str:
+    """Return how to do without a tensor of this class."""
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        return "Use a dense tensor."
+    if not runtime_api.is_wrapper_class(cls):
+        return "Use its as_subclass(torch.Tensor) instead."
+    own = (f"its {name}()" for name in _UNWRAPPING if getattr(cls, name, None) is not getattr(torch.Tensor, name, None))
+    return f"Use {next(own, 'a plain tensor of its values')} instead."
 
 
 def is_plain(fake: torch.Tensor) -> bool:
@@ -61,8 +72,12 @@ def example(fake: torch.Tensor) -> torch.Tensor:
     """Return a real tensor to trace a child on. Its memory is never touched."""
     size, stride = symbolic.hints(fake.shape), symbolic.hints(fake.stride())
     tensor = torch.empty_strided(size, stride, dtype=fake.dtype, device=fake.device, requires_grad=fake.requires_grad)
+    return tensor if fake.is_leaf else with_history(tensor)
+
+
+def with_history(leaf: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
-        return tensor if fake.is_leaf else _Earlier.apply(tensor)
+        return _Earlier.apply(leaf)
 
 
 class _Earlier(torch.autograd.Function):

@@ -16,7 +16,7 @@ from ...torch_api import fakes, fx
 from . import overlaps
 from .autograd_graph import Saves
 from .choices import Choices, Restart
-from .features import AliasState, AutogradState, Line, LoopState, SettingsState, ValueState
+from .features import AliasState, AutogradState, Line, LoopState, SettingsState, SubclassState, ValueState
 from .inputs import Input
 from .scalars import Scalar, literal, value_of
 from .segments import PendingLink, Segment, Segments
@@ -42,7 +42,7 @@ class Recording:
     ) -> None:
         self.vm, self.frames, self.overlay, self.choices = vm, vm.frames, vm.overlay, choices
         self.refuse, self.read_of = vm.refuse, vm.outside.read_of
-        self.operate = functools.partial(operate, self)  # traces one call of an operator: see ops/operators.py
+        self.operate = functools.partial(operate, self)  # traces one call of an operator: see subclasses.py
         self.grad_mode = bool(state["grad mode"]) and not state["inference mode"]
         self.is_regional = isinstance(vm.reads, InnerReads)  # it traces a repeated child on its own
         self.shapes = Shapes(vm, history, choices)
@@ -52,7 +52,7 @@ class Recording:
         self.tapes = [Tape()]  # the whole call's, then those of the functions and loop bodies that are running
         self.segments, self.saves = Segments(), Saves()
         self.autograd, self.aliases, self.values = AutogradState(), AliasState(), ValueState()
-        self.loops, self.settings = LoopState(), SettingsState(state)
+        self.loops, self.settings, self.subclasses = LoopState(), SettingsState(state), SubclassState()
         self.asked_requires_grad = False
         self.recomputing: list[int] = []  # the ids of the memoised functions that are being traced past their caches
         self.replay_places: list[Place] = []
@@ -69,7 +69,7 @@ class Recording:
         """Let go of the user's objects now. The recording itself lives on in reference cycles and in torch's caches."""
         self.inputs.clear()
         self.saves.clear()
-        self.values.real = None
+        self.values.real, self.subclasses = None, SubclassState()
         self.vm.release()
 
     def restart(self) -> NoReturn:
