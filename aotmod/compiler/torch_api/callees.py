@@ -11,6 +11,7 @@ import torch
 import torch._dynamo
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch.optim import optimizer
+from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from ...runtime.torch_api import ATTENTION_ORDER, OPERATOR_TYPES
 
@@ -23,6 +24,8 @@ BACKWARD_HOOK_SETUP = torch.utils.hooks.BackwardHook.setup_input_hook
 HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
 NEST, IS_LEFT_ALIGNED = torch._nested_tensor_from_mask, torch._nested_tensor_from_mask_left_aligned
 PAD_PACKED = torch._pad_packed_sequence
+NO_TORCH_FUNCTION, NO_SUBCLASS_FUNCTIONS = _C._disabled_torch_function_impl, _C.DisableTorchFunctionSubclass
+CORRECT_ALIASING = return_and_correct_aliasing
 STEP_COUNT = optimizer._get_value
 FUSED_STEPS = [
     tuple(getattr(sys.modules[f"torch.optim.{name}"], f"_{kind}_{name}") for kind in ("fused", "single_tensor"))
@@ -34,7 +37,7 @@ FOR_EACH = {
 }
 set_grad_enabled = _C._set_grad_enabled
 
-_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional")
 _OPERATOR_MODULES = (_C._nn, _C._linalg, _C._fft, _C._special)
 _NOT_OPERATORS = re.compile(
     r"__new__|from_numpy|frombuffer|from_file|_(cufft|functionalize|enable|disable|sync|print|to_func).*"
@@ -91,7 +94,8 @@ def is_operator(callee: Any) -> bool:
     kind = type(callee)
     if kind is types.FunctionType:
         module = callee.__globals__.get("__name__")
-        return module in _PYTHON_OPERATORS and (not callee.__closure__ or module == "torch._tensor")
+        is_method = module == "torch._tensor" and callee.__name__ not in ("__torch_function__", "_convert")
+        return is_method or (module in _PYTHON_OPERATORS and not callee.__closure__)
     if kind is types.BuiltinFunctionType:
         name = callee.__name__
         owners = (_C._VariableFunctions, *_OPERATOR_MODULES)
@@ -99,6 +103,11 @@ def is_operator(callee: Any) -> bool:
     if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return callee.__objclass__ is _C.TensorBase
     return issubclass(kind, OPERATOR_TYPES) or callee is torch.Tensor or kind is type(torch.FloatTensor)
+
+
+def dispatches_natively(cls: type) -> bool:
+    """Tell whether torch handles a tensor subclass's operators itself, past its ``__torch_dispatch__``."""
+    return cls is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def is_getter(callee: Any) -> bool:

@@ -50,7 +50,10 @@ def plain_autograd() -> Iterator[None]:
 
 def present_dispatch_state() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Return a context that brings back the present grad mode and dispatch keys, which a dispatch mode runs without."""
-    grad, keys = torch.is_grad_enabled(), (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
+    grad, keys = (
+        torch.is_grad_enabled(),
+        (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
+    )
 
     @contextlib.contextmanager
     def again() -> Iterator[None]:

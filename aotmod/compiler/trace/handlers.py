@@ -21,9 +21,9 @@ from ..python.handlers import global_state, pure
 from ..python.handlers import special_methods as python_operators
 from ..python.interpreter import Handler, Interpreter, Native
 from ..torch_api import callees
-from ..torch_api.fakes import is_fake
+from . import subclasses
 from .autograd import backwards, checkpoints, custom_functions, functorch, leaves, optimizers
-from .data_dependent import value_reads
+from .data_dependent import eager_ops, value_reads
 from .loops import lazy_sequences, rnn, scan_tracing
 from .ops import padded_encoder
 from .state import scalars, settings
@@ -51,7 +51,9 @@ def _find(r: Recording, callee: Any) -> Callable[..., object] | None:
         return functools.partial(_HANDLERS[id(callee)], r)
     owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
     if callees.is_operator(callee):
-        is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
+        is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES) and not eager_ops.takes_packed_weights(
+            callee
+        )
         return functools.partial(custom_functions.call_operator if is_registered else lazy_sequences.operate, r, callee)
     if type(callee) is types.FunctionType and id(callee.__code__) in callees.TRANSFORMED:
         return functools.partial(functorch.call, r, callee)
@@ -117,7 +119,7 @@ def _has_torch_function(r: Recording, *args: object) -> bool:
     if frame and str(frame.f_globals["__name__"]).startswith("torch.nn.modules.") and not padded_encoder.is_deciding(r):
         return True
     values = [item for arg in args for item in (protocols.iterate(vm, arg) if type(arg) in (tuple, list) else [arg])]
-    return any(not is_fake(v) and vm.lookup(vm.class_of(v), "__torch_function__") is not MISSING for v in values)
+    return any(subclasses.has_torch_function(r, value) for value in values)
 
 
 def _context_value(r: Recording, variable: contextvars.ContextVar[object], /, *default: object) -> object:
@@ -149,6 +151,7 @@ _HANDLERS: dict[int, Callable[..., object]] = {
     **optimizers.HANDLERS,
     **padded_encoder.HANDLERS,
     **rnn.HANDLERS,
+    **subclasses.HANDLERS,
     id(torch.Tensor.backward): backwards.tensor_backward,
     id(torch.autograd.backward): backwards.backward,
     id(torch.autograd.grad): backwards.grad,

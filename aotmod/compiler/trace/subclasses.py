@@ -14,7 +14,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from ...plan.constants import MISSING
-from ...plan.paths import ROOTS
+from ...plan.paths import ROOTS, slot_names
 from ...runtime import torch_api as runtime_api
 from ..python import protocols
 from ..python.frames import Unsupported
@@ -37,7 +37,7 @@ def lift(r: Recording, read: int) -> torch.Tensor:
     with fakes.without_function_modes():
         entry = inputs.Input(real, *r.shapes.layout(read), real.requires_grad, False)
         entry.fake = entry.new_fake(r.shapes)
-    r.subclasses.inputs[read], r.subclasses.wrappers[id(entry.fake)] = entry, Wrapper(entry.fake, type(real))
+    r.subclasses.inputs[read], r.subclasses.wrappers[id(entry.fake)] = entry, Wrapper(entry.fake, type(real), 0, {})
     if entry.requires_grad and r.grad_mode:
         r.refuse(f"uses {_named(r, entry.fake, read)}, which requires grad", _FREEZE)
     return entry.fake
@@ -65,7 +65,7 @@ def make(r: Recording, cls: type, /, size: Any, strides: Any = None, *args: Any,
     fake = r.run(torch.empty, (size,), plain | {"memory_format": order})
     if strides is not None:
         fake = r.symbols.tensor(size, strides, fake.dtype, fake.device)
-    r.subclasses.wrappers[id(fake)] = Wrapper(fake, cls, offset or 0)
+    r.subclasses.wrappers[id(fake)] = Wrapper(fake, cls, offset or 0, {})
     return fake
 
 
@@ -85,7 +85,16 @@ def operate(r: Recording, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def field(r: Recording, wrapper: torch.Tensor, name: str, *value: object) -> object:
-    """Get a native attribute of a wrapper."""
+    """Get a native attribute of a wrapper, or set a slot if a value is given."""
+    made, read = r.subclasses.wrappers[id(wrapper)], r.read_of(wrapper)
+    if name in slot_names(made.cls):
+        if value and read is None:
+            made.slots[name] = value[0]
+        elif value and read is not None:
+            r.overlay.store_slot(read, name, *value)
+        if (found := made.slots.get(name, MISSING) if read is None else r.overlay.slot(read, name)) is MISSING:
+            raise AttributeError(f"{made.cls.__name__!r} object has no attribute {name!r}")
+        return found
     with _blaming(r, wrapper):
         if value:
             r.refuse(f"assigns to its .{name}")
@@ -146,7 +155,9 @@ def _ask(r: Recording, protocol: str, function: object, wrappers: Tensors, args:
     classes = tuple(map(vm.class_of, asked))
     rest = (kwargs,) if kwargs or protocol == "__torch_dispatch__" else ()
     for wrapper in asked:
-        if (result := vm.call(vm.call(getattr, wrapper, protocol), function, classes, args, *rest)) is not NotImplemented:
+        if (
+            result := vm.call(vm.call(getattr, wrapper, protocol), function, classes, args, *rest)
+        ) is not NotImplemented:
             return result
     r.frames.abort(TypeError(f"no {protocol} takes this call"))
 
@@ -154,7 +165,8 @@ def _ask(r: Recording, protocol: str, function: object, wrappers: Tensors, args:
 def _natively(r: Recording, function: object, name: str, args: Any, kwargs: Any) -> object:
     """Let torch break a call into the operators that reach ``__torch_dispatch__``, and trace each of those."""
     dispatcher = _Dispatcher(r)
-    result = dispatcher.run(function, *dispatcher.copy(operators.operand(r, (args, kwargs))), torch.is_grad_enabled())
+    args, kwargs = dispatcher.copy(operators.operand(r, (args, kwargs)))
+    result = dispatcher.run(function, args, kwargs, torch.is_grad_enabled())
     is_fact = operators.FACTS.fullmatch(name) or result is NotImplemented
     if not (dispatcher.count or is_fact or torch.is_tensor(result)):
         r.refuse(f"asks it for {name}, which no guard covers")
@@ -231,6 +243,8 @@ def _operator(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict
     named = functools.reduce(functools.partial(r.vm.call, getattr), ("ops", *str(op).split(".")), torch)
     if not (wrappers := _wrappers_in(r, args, kwargs)):
         return r.vm.call(named, *args, **kwargs)
+    if any(callees.dispatches_natively(r.vm.class_of(wrapper)) for wrapper in wrappers):
+        r.refuse("runs in C++")
     if torch.Tag.inplace_view in op.tags:
         r.refuse("changes its shape in place")
     dispatch = functools.partial(_ask, r, "__torch_dispatch__", named, wrappers, args, kwargs)
@@ -252,7 +266,12 @@ def _differentiated(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs
 
     def forward(context: FunctionCtx) -> Tensors:
         saved: Tensors = []
-        results.append(dispatcher.run(op, *copies, True, lambda copy: saved.append(copy) or copy))  # type: ignore[func-returns-value]
+
+        def pack(copy: torch.Tensor) -> torch.Tensor:
+            saved.append(copy)
+            return copy
+
+        results.append(dispatcher.run(op, copies[0], copies[1], True, pack))
         outputs = list(tensors_in(results))
         context.save_for_backward(*(t for t in dispatcher.original(saved) if id(t) not in r.subclasses.wrappers))
         context.mark_non_differentiable(*dispatcher.original([copy for copy in outputs if not copy.requires_grad]))

@@ -95,7 +95,11 @@ class TensorHost(Host):
         """Refuse state that a custom backward reads: it may change after forward, where its guard is checked."""
         vm = self.r.vm
         if self.r.autograd.is_early and type(vm.reads.values[read]) in _CHANGEABLE:
-            if vm.frames.is_users(vm.frames.frame()) and _is_state(vm.reads, read) and not subclasses.holds(self.r, read):
+            if (
+                vm.frames.is_users(vm.frames.frame())
+                and _is_state(vm.reads, read)
+                and not subclasses.holds(self.r, read)
+            ):
                 cause = f"reads {vm.reads.label(read)} in a custom backward"
                 vm.refuse(cause, "Pass it to forward and keep it on ctx.")
 

@@ -1,14 +1,13 @@
-
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import close, compile, counts, lenient, run_python, same_training
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 import aotmod
+from helpers import close, compile, counts, lenient, run_python, same_training
 
 aten = torch.ops.aten
 SETTINGS = {"gain": 1.0, "seen": []}
@@ -16,6 +15,8 @@ SETTINGS = {"gain": 1.0, "seen": []}
 
 class Scaled(torch.Tensor):
     """Whole numbers and a scale. It has no ``__torch_function__``, so it gets operators from below autograd."""
+
+    __slots__ = ("scale",)
 
     @staticmethod
     def __new__(cls, numbers, scale):
@@ -252,9 +253,17 @@ class Marked(torch.Tensor):
 @pytest.mark.parametrize(
     ("weight", "message", "repaired"),
     [
-        (scaled(8, 8, cls=Pickling), r"self.weight, a Pickling, whose code(?s:.*)its dequantize\(\)", Pickling.dequantize),
+        (
+            scaled(8, 8, cls=Pickling),
+            r"self.weight, a Pickling, whose code(?s:.*)its dequantize\(\)",
+            Pickling.dequantize,
+        ),
         (torch.randn(8, 8).as_subclass(Marked), r"Marked(?s:.*)as_subclass", lambda w: w.as_subclass(torch.Tensor)),
-        (scaled(8, 8).requires_grad_(), r"a Scaled, which requires grad(?s:.*)Freeze", lambda w: w.requires_grad_(False)),
+        (
+            scaled(8, 8).requires_grad_(),
+            r"a Scaled, which requires grad(?s:.*)Freeze",
+            lambda w: w.requires_grad_(False),
+        ),
     ],
     ids=["own code", "no wrapper", "trained"],
 )

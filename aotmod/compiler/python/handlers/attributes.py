@@ -150,11 +150,21 @@ def _of_method(vm: Interpreter, method: Any, name: str) -> Any:
     return get(vm, vm.outside.field(method, "__func__"), name)
 
 
+class Disguised:
+    """Passes a proxy off as an instance of the class that it stands for, which ``super`` insists on."""
+
+    def __init__(self, proxy: object, cls: type) -> None:
+        self.proxy, self._cls = proxy, cls
+
+    __class__ = property(lambda self: self._cls)
+
+
 @handlers.of(super.__getattribute__)
 def _of_super(vm: Interpreter, proxy: Any, name: str) -> Any:
     after, obj, cls = (vars(super)[field].__get__(proxy) for field in ("__thisclass__", "__self__", "__self_class__"))
     if vm.outside.read_of(proxy) is not None or obj is None:
         vm.refuse("uses a stored super object")
+    obj = obj.proxy if type(obj) is Disguised else obj
     if obj is not cls:
         cls = vm.class_of(obj)
     for base in _bases_after(vm, cls, after) if name != "__class__" else ():

@@ -119,7 +119,7 @@ def _super(vm: Interpreter, *args: Any) -> Any:
         args = variables["__class__"], variables[frame.f_code.co_varnames[0]]
     if len(args) != 2:
         vm.refuse_call(super)
-    return super(*args)
+    return super(args[0], attributes.Disguised(args[1], vm.class_of(args[1])) if vm.host.is_proxy(args[1]) else args[1])
 
 
 @handlers.of(isinstance)

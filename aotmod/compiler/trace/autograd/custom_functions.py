@@ -74,7 +74,9 @@ class CustomCall:
         own, wrappers = vars(self._context), self.r.subclasses.wrappers
         self._saved = list(own.get("to_save", ()))
         names = "to_save", "dirty_tensors", "non_differentiable"
-        self._marks = [[None if id(each) in wrappers else each for each in own.get(name, ())] for name in names]
+        self._marks: list[Any] = [
+            [None if id(each) in wrappers else each for each in own.get(name, ())] for name in names
+        ]
         if self._is_tracked and any(id(output) in wrappers for output in self._outputs):
             self.r.demote()
             self.r.refuse("makes a tensor subclass that requires grad", "Call the module under torch.no_grad().")
@@ -156,7 +158,9 @@ def apply(r: Recording, cls: type, /, *args: Any, **kwargs: object) -> object:
 
     def run_backward(context: FunctionCtx, gradients: _Optionals) -> list[object]:
         rest = iter(gradients)
-        results = _parts(vm.call(backward, context, *(next(rest) if is_plain(p) else None for p in _parts(returned[0]))))
+        results = _parts(
+            vm.call(backward, context, *(next(rest) if is_plain(p) else None for p in _parts(returned[0])))
+        )
         if len(results) < len(args) or any(result is not None for result in results[len(args) :]):
             raise RuntimeError(f"{cls.__name__}.backward returns an incorrect number of gradients")
         return [result for arg, result in zip(args, results) if is_plain(arg)]

@@ -1,9 +1,10 @@
 """Traces eager operators: those that no graph can hold, and that run in a link between two segments.
 
-They are operators whose results have unbacked sizes, operators that take a volatile float, and the recurrent layers
-that a trace would unroll.
+They are operators whose results have unbacked sizes, operators that take a volatile float or packed weights, and the
+recurrent layers that a trace would unroll.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,20 +19,50 @@ from ...torch_api import symbolic
 from ..state import settings
 from ..state.recording import Recording
 from ..state.segments import EVERYTHING, Called
-from ..state.tape import Tensors, tensors_in
+from ..state.tape import Replay, Tensors, tensors_in
 from . import real_tensors, value_reads
 from .value_reads import Source
 
 _NAMESPACES = "torch torch.functional torch.nn.functional torch.linalg torch.special torch.fft".split()
+_PACKED = re.compile(r"(quantized\.(\w+_dynamic(_fp16)?|embedding_\w*(byte|bit))|aten\.quantized_(lstm|gru))(\.\w+)?")
 
 
 def name_of(function: object) -> str:
     """Return the dotted name by which another process finds one of torch's functions, or "" if it has none."""
     if isinstance(function, runtime_api.OPERATOR_TYPES):
-        return f"torch.ops.{function}" if "." in str(function) and not graphs.is_users(str(function)) else ""
+        is_torchs = takes_packed_weights(function) or not graphs.is_users(str(function))
+        return f"torch.ops.{function}" if "." in str(function) and is_torchs else ""
     name = getattr(function, "__name__", "")
     owners = {"torch.Tensor": torch.Tensor} | {module: sys.modules[module] for module in _NAMESPACES}
     return next((f"{path}.{name}" for path, owner in owners.items() if getattr(owner, name, None) is function), "")
+
+
+def takes_packed_weights(function: object) -> bool:
+    """Tell whether it is one of ``torch.ao.quantization``'s operators that take floats and give floats."""
+    return bool(_PACKED.fullmatch(str(function)))
+
+
+def with_packed_weights(r: Recording, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Add a link for an operator that has no fake kernel. Real zeros tell its sizes, and each call checks them."""
+    if r.is_regional:
+        r.refuse("uses packed weights")  # so that the child is inlined
+    value_reads.prepare(r, (), cut=True)
+    given = list(tensors_in((args, kwargs)))
+    zeros = lambda t: torch.zeros(
+        symbolic.hints(t.shape), dtype=t.dtype, device=t.device, requires_grad=t.requires_grad
+    )
+    replay = Replay([], symbolic.hint).branch(given, list(map(zeros, given)))
+    result = function(*replay.value(args), **replay.value(kwargs))
+    reals, layouts = list(tensors_in(result)), []
+    for real in reals:  # its last size is the weights', and any other is most likely an operand's in the same place
+        places = [[t.shape[dim] for t in given if t.dim() > dim] for dim in range(real.dim() - 1)] + [[]]
+        size = [next((n for n in known if symbolic.hint(n) == hint), hint) for known, hint in zip(places, real.shape)]
+        layouts.append((size, memory_order(real.stride())))
+    outputs = _link(r, function, args, kwargs, reals, False, layouts)
+    for output in outputs:
+        source = Source()
+        source.link(r, "expect", f"{source.of(output)}.shape == {source.of(tuple(output.shape))}")
+    return outputs[0] if torch.is_tensor(result) else type(result)(outputs)
 
 
 def sized_by_values(r: Recording, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:

@@ -30,7 +30,7 @@ class Source:
 
     def of(self, value: Any) -> str:
         kind = type(value)
-        if isinstance(value, torch.Tensor) or kind is Scalar or kind in symbolic.SYMBOLIC:
+        if isinstance(value, torch.Tensor) or kind in (Scalar, torch.ScriptObject) or kind in symbolic.SYMBOLIC:
             self.operands.append(value)
             return f"v{len(self.operands) - 1}"
         if kind is slice:

@@ -96,6 +96,8 @@ class Linker:
         self._taken.update(map(storage_id, given))
 
     def _slot(self, value: object) -> Slot:
+        if type(value) is torch.ScriptObject:
+            return Slot(INPUT, self.r.read_of(value))
         if not isinstance(value, torch.Tensor):
             return Slot(NUMBER, value.name if type(value) is Scalar else symbolic.expression(value))
         if birth := self.r.segments.births.get(id(value)):

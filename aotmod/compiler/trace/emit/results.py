@@ -99,6 +99,8 @@ class Results:
         self._recipes[id(tensor)] = leaf, tensor
         for name, value in self.r.attributes.get(id(tensor), (None, {}))[1].items():
             self.effects.append(self._effect("setitem", Construct("vars", [leaf]), name, value))
+        for name, value in wrapper.slots.items() if wrapper else ():
+            self.effects.append(self._effect("setslot", leaf, name, value))
         if (gradient := self.r.autograd.gradients.get(id(tensor), (None, None))[1]) is not None:
             self.effects.append(self._effect("setslot", leaf, "grad", gradient))
         return leaf

@@ -46,7 +46,7 @@ _REFUSED = {
     "data=": ("assigns to a tensor's .data", "Use copy_ under torch.no_grad()."),
 }
 # An operator may tell Python only these: facts that a tensor's guard covers, and the values of constants.
-_FACTS = re.compile(
+FACTS = re.compile(
     """shape|size|n?dim(ension)?|stride|numel|nelement|dtype|device|layout|element_size|itemsize|nbytes|get_device|type
     |requires_grad|is_(c[pu]\\w+|x\\w+|m[pet]\\w+|mkldnn|ipu|maia|vulkan|sparse\\w*|quantized|nested|floating_point
     |complex|signed|conj|neg|same_size|contiguous)|has_names|names|dim_order|result_type|promote_types|can_cast
@@ -154,10 +154,16 @@ def label_of(r: Recording, tensor: torch.Tensor) -> object:
     return tensor if r.read_of(tensor) is not None else output.label_of(tensor)
 
 
-def operand(r: Recording, value: Any) -> Any:
+def operand(r: Recording, value: Any, allowed: type | None = None) -> Any:
     """Return an argument as the tape keeps it. Containers are copied, so that later changes do not reach it."""
     kind = type(value)
-    if kind is fakes.FakeTensor or kind in symbolic.SYMBOLIC or is_constant(value) or is_value(value):
+    if (
+        kind is fakes.FakeTensor
+        or kind is allowed
+        or kind in symbolic.SYMBOLIC
+        or is_constant(value)
+        or is_value(value)
+    ):
         return value
     if kind is Scalar and value.is_volatile and not value.is_specialised and type(value.value) is int and r.can_link():
         return value_reads.unbacked_int(r, value)
@@ -166,10 +172,10 @@ def operand(r: Recording, value: Any) -> Any:
     if kind is slice:
         return slice(*operand(r, (value.start, value.stop, value.step)))
     if kind is dict:
-        return {name: operand(r, item) for name, item in r.overlay.current(value).items()}
+        return {name: operand(r, item, allowed) for name, item in r.overlay.current(value).items()}
     if r.vm.lookup(r.vm.class_of(value), "__torch_function__") is MISSING:
         if issubclass(kind, (tuple, list)):
-            items = [operand(r, item) for item in paths.contents(r.overlay.current(value))]
+            items = [operand(r, item, allowed) for item in paths.contents(r.overlay.current(value))]
             return items if issubclass(kind, list) else torch.Size(items) if kind is torch.Size else tuple(items)
         if issubclass(kind, (int, float, str)) or (issubclass(kind, type) and not paths.is_python_class(value)):
             return value
@@ -185,7 +191,9 @@ def _defer(
 ) -> object:
     """Leave the call to a foreign argument's ``__torch_function__`` or reflected method, or trace into the function."""
     vm, cls = r.vm, r.vm.class_of(foreign)
-    if vm.lookup(cls, "__torch_function__") is not MISSING:
+    if cls is torch.ScriptObject and eager_ops.takes_packed_weights(function):
+        return eager_ops.with_packed_weights(r, function, *operand(r, (args, kwargs), cls))
+    if vm.lookup(cls, "__torch_function__") is not MISSING and not r.subclasses.disabled:
         result = vm.call(vm.call(getattr, foreign, "__torch_function__"), function, (cls,), args, kwargs)
         if result is not NotImplemented:
             return result
@@ -250,7 +258,7 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
             r.cut()
         return result
     is_helper = type(function) is types.FunctionType and function.__module__.endswith("functional")
-    if not (_FACTS.fullmatch(name) or is_helper or result is NotImplemented):
+    if not (FACTS.fullmatch(name) or is_helper or result is NotImplemented):
         r.refuse(f"asks a tensor for {name}, which no guard covers")
     if name in ("stride", "is_contiguous", "dim_order") and r.autograd.in_backward:
         r.record(functools.partial(_expect, symbolic.hints(result), function), args, kwargs, None)

@@ -92,7 +92,8 @@ class Wrapper(NamedTuple):
 
     fake: torch.Tensor
     cls: type
-    offset: int | torch.SymInt = 0
+    offset: int | torch.SymInt
+    slots: dict[str, object]  # the values of its `__slots__`, if the trace has made it
 
 
 class Blame(NamedTuple):
