@@ -156,7 +156,7 @@ def trace(module: Any, /, *args: Any, **kwargs: Any) -> torch.fx.GraphModule:
             raise_eagers_error(call, traced.error)
         plan, name = traced.plan, getattr(module, "__name__", type(module).__name__)
         if plan.fallback:
-            raise CompileError(plan.fallback.message(name))
+            raise CompileError(plan.fallback.for_user().message(name))
         if plan.links:
             file, line = next((link.place for link in plan.links if link.place), definition(call.fn))
             raise CompileError(

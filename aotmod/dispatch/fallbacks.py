@@ -82,7 +82,7 @@ def _of_read(plan: Plan, index: int, value: object) -> str:
     shown = repr(decode(read.expect)) if read.guard == "const" else f"<{read.expect or read.guard}>"
     wanted = paths.label(plan.reads, read.expect) if read.guard == "same" else shown
     got = repr(value) if is_constant(value) else f"<{describe(value)}>"
-    return f"{paths.label(plan.reads, index)}: {wanted:.60} -> {got:.60}"
+    return wording.change(paths.label(plan.reads, index), wanted, got)
 
 
 def _of_tensors(plan: Plan, values: ReadWalker, failed: set[int]) -> Iterator[str]:

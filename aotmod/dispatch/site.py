@@ -85,11 +85,12 @@ class Site:
         self.calls: dict[int, Generated] = {}  # by the id of a callee: what the hit path calls
         self.callees: dict[int, Callee] = {}
         self.finder = Finder(name, self.title, options, self._eagerly)
+        self._worded: dict[Fallback, Fallback] = {}  # each as the user is told it
         self._child_sites: weakref.WeakKeyDictionary[type, Site] = weakref.WeakKeyDictionary()
 
     def clear(self) -> None:
         self.calls.clear()
-        self.callees = {}
+        self.callees, self._worded = {}, {}
         self.finder.clear()
 
     def call(self, fn: object, owner: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -183,7 +184,7 @@ class Site:
         if error is not None:
             raise_eagers_error(call, error)
         if fallback:
-            self._announce(fallback)
+            self._announce(fallback.for_user())
         return None if fallback else variant
 
     def callee(self, call: Call) -> Callee:
@@ -237,11 +238,13 @@ class Site:
         return result
 
     def _report(self, fallback: Any, call: Call, error: Exception | None = None) -> None:
+        if (worded := self._worded.get(fallback)) is None:
+            worded = self._worded[fallback] = fallback.for_user()
         is_news = self.options.strict or fallback.key not in warned
         if is_news and (error is not None or not eager_parent.is_excused(call.owner)):
-            self._announce(fallback, error)
+            self._announce(worded, error)
         process.counts["eager_calls"] += 1
-        self.callee(call).fallbacks[fallback] += 1
+        self.callee(call).fallbacks[worded] += 1
 
     def _announce(self, fallback: Fallback, error: Exception | None = None) -> None:
         message = fallback.message(self.title if fallback.line else "Every compiled call")

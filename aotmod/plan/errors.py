@@ -5,9 +5,11 @@ import logging
 import os
 import re
 import sys
+import traceback
 import types
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 Place = tuple[str, int]  # a file and a line
 
@@ -35,19 +37,44 @@ class Fallback:
     repair: str
     file: str = "<unknown>"
     line: int = 0
+    library: Place | None = None  # the library's line that has the cause, if the user's only leads to it
 
     @property
     def key(self) -> tuple[str, int, str]:
         """Return what two fallbacks share if one warning serves both."""
-        return self.file, self.line, self.cause[:24]
+        return *(self.library or (self.file, self.line)), self.cause[:24]
+
+    def for_user(self) -> "Fallback":
+        """Return it with a line and a repair of the user's own. In place of a library's line, that is the caller's."""
+        if not self.library and is_installed(self.file) and (caller := next(_users_callers(), None)):
+            self = replace(self, file=caller[0], line=caller[1], library=(self.file, self.line))
+        if not self.library:
+            return self
+        kept = " ".join(sentence for sentence in re.split(r"(?<=\.) ", self.repair) if not _MOVING.search(sentence))
+        repair = f"{kept}\nIf that means editing the library" if kept else "You need not edit the library"
+        return replace(self, repair=f"{repair}: {_AROUND_LIBRARY}")
 
     def message(self, name: str) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
-        source = linecache.getline(self.file, self.line).strip()
-        lines = [f"{name} runs eagerly: {place} {self.cause}", source and f"    {source}", self.repair]
-        return "\n".join(filter(None, lines))
+        lines = [f"{name} runs eagerly: {place} {self.cause}", _quoted(self.file, self.line)]
+        if self.library:
+            lines += ["by way of {}:{}".format(*self.library), _quoted(*self.library)]
+        return "\n".join(filter(None, [*lines, self.repair]))
 
 
+def _quoted(file: str, line: int) -> str:
+    return (source := linecache.getline(file, line).strip()) and f"    {source}"
+
+
+def _users_callers() -> Iterator[Place]:
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return (place for place in places if not is_installed(place[0]) and not is_own(place[0]))
+
+
+_MOVING = re.compile(r"\b(Move|outside|cannot repeat)\b")  # advice to take a line out of the compiled code
+_AROUND_LIBRARY = (
+    "compile only the code or the modules around that call. Without strict=True, those modules run compiled."
+)
 SCAN_REPAIR = """A loop whose steps differ is unrolled for each length. aotmod.scan traces one step for all:
     def step(carry, x):
         ...
@@ -55,6 +82,7 @@ SCAN_REPAIR = """A loop whose steps differ is unrolled for each length. aotmod.s
     carry, ys = aotmod.scan(step, init, xs)"""
 
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = re.escape(os.path.dirname(os.__file__))
 _INSTALLED = re.compile(rf"<frozen|({_STANDARD}|.*[/\\](site|dist)-packages)[/\\]")
 
@@ -62,6 +90,11 @@ _INSTALLED = re.compile(rf"<frozen|({_STANDARD}|.*[/\\](site|dist)-packages)[/\\
 def is_installed(file: str) -> bool:
     """Tell whether a file is a library's or Python's own, which the user cannot be asked to edit."""
     return bool(_INSTALLED.match(file))
+
+
+def is_own(file: str) -> bool:
+    """Tell whether a file is aotmod's, or code that it has generated."""
+    return file.startswith((_PACKAGE, "<aotmod"))
 
 
 def summary(error: BaseException) -> str:

@@ -61,6 +61,7 @@ class Read:
     arg: Any = None
     guard: str = ""
     expect: Any = None
+    name: str = ""  # what the user's code calls the value, if its path does not say: a captured variable, or a default
 
 
 class Accessor(NamedTuple):
@@ -109,6 +110,7 @@ ACCESSORS = {
     "plain": Accessor("is_plain_tensor({0})"),
     "autograd": Accessor("autograd_role({0})", "autograd({0})"),
     "rules": Accessor("operator_rules({0})[1]", "rules({0})"),
+    "plus": Accessor("{0} + {1}"),  # a key that the code computes from an int
     "itself": Accessor("{0}"),
 }
 # The argument of these is the number of another read, as in `cache[self.layer_idx]`.
@@ -191,9 +193,11 @@ MODULE_STORES = ("_parameters", "_buffers", "_modules")
 def label(reads: Sequence[Read], index: int) -> str:
     """Return a read's path as a user would write it: ``self.q.weight``, ``args[0]``."""
     read = reads[index]
-    if read.accessor in ROOTS:
-        return read.accessor
+    if read.name or read.accessor in ROOTS:
+        return read.name or read.accessor
     parent = reads[read.parent]
+    if read.accessor == "cell" and parent.name:
+        return parent.name
     if read.accessor == "item" and isinstance(read.arg, str):
         if is_attribute(reads, index):
             return f"{label(reads, parent.parent)}.{read.arg}"

@@ -1,6 +1,7 @@
 """Puts a plan into words, for messages and for ``explain``."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable
 
@@ -10,12 +11,12 @@ from .plans import Plan
 
 # Python's own names for the parts of a function or a class, and what they are called here.
 _PLAIN = {
-    r"cell\((.*)\.__closure__\[(\d+)\]\)": r"\1.captured[\2]",
     r"\.__(func|wrapped)__|\.__aotmod_base__": "",
     r"\.__mro__": ".bases",
     r"\.__closure__": ".captured",
     r"\.__(globals|code|defaults|kwdefaults|builtins)__": r".\1",
 }
+_CONTEXT = 24  # characters
 _INTERNALS = re.compile(r"__\w+__|\b(vars|type|cell)\(|^fn\b|\._(parameters|buffers|modules|call_impl|\w+_hooks)\b")
 
 
@@ -113,12 +114,23 @@ def plainly(text: str) -> str:
     return text
 
 
+def change(path: str, old: str, new: str) -> str:
+    """Return ``path: old -> new``. Of long values, show only the part that differs, and a little around it."""
+    if max(len(old), len(new)) > 3 * _CONTEXT:
+        start = len(os.path.commonprefix([old, new]))
+        end = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))
+        start, end = max(start - _CONTEXT, 0), max(end - _CONTEXT, 0)
+        stops = [(text, min(len(text) - end, start + 10 * _CONTEXT)) for text in (old, new)]
+        old, new = ("..." * bool(start) + text[start:stop] + "..." * (stop < len(text)) for text, stop in stops)
+    return f"{path}: {old} -> {new}"
+
+
 def changes(plan: Plan, earlier: list[Plan]) -> list[str]:
     """Return how a plan differs from the most similar earlier one, as lines of the form ``path: old -> new``."""
     new, ours = (_guards(plan), _conditions(plan)) if earlier else ({}, [])
 
     def since(other: Plan) -> list[str]:
-        found = [f"{path}: {old} -> {new[path]}" for path, old in _guards(other).items() if new.get(path, old) != old]
+        found = [change(path, old, new[path]) for path, old in _guards(other).items() if new.get(path, old) != old]
         if found:
             return for_all_layers(map(plainly, found))
         theirs = _conditions(other)

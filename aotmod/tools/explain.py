@@ -9,7 +9,7 @@ from .. import api
 from ..dispatch import process
 from ..plan import wording
 from ..plan.builds import Build, Program
-from ..plan.errors import Fallback
+from ..plan.errors import Fallback, Place
 from ..plan.plans import Plan
 from ..runtime.call.describe import why_unsaveable
 from ..runtime.call.variant import Variant
@@ -65,6 +65,7 @@ class FallbackEntry:
     line: int
     cause: str
     repair: str
+    library: Place | None = None  # the library's file and line that have the cause, if yours only lead there
 
 
 @dataclass(repr=False)
@@ -98,7 +99,8 @@ class Explanation(Report):
             for title, text in (("guards", guards), ("graph", variant.graph), ("code", variant.code)):
                 lines += [f"  {title}:", textwrap.indent(text.rstrip(), "    ")] if text else []
         for entry in self.fallbacks:
-            lines += ["", Fallback(entry.cause, entry.repair, entry.file, entry.line).message(entry.target)]
+            fallback = Fallback(entry.cause, entry.repair, entry.file, entry.line, entry.library)
+            lines += ["", fallback.message(entry.target)]
             lines += [_wrap(f"{count(entry.calls, 'call')} in {_names(entry.layers)}")]
         used = {layer for entries in (self.variants, self.fallbacks) for entry in entries for layer in entry.layers}
         if idle := [layer for layer in self.layers if layer not in used]:

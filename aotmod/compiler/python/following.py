@@ -51,6 +51,7 @@ _LOOKS: dict[str, Callable[[Interpreter, Any, Any], Any]] = {
     "item": _item,
     "index": _element,
     "len": _length,
+    "plus": lambda vm, number, offset: vm.call(operator.add, number, offset),
     "member": lambda vm, container, key: vm.call(operator.contains, container, key),
     "bool": lambda vm, container, _: protocols.truth(vm, container),
     "keys": lambda vm, container, _: tuple(protocols.iterate(vm, container)),

@@ -6,11 +6,11 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from ...plan.errors import Fallback, Place
+from ...plan.errors import Fallback, Place, is_installed, is_own
 from ...runtime import interrupts
 from .rewrite import HOOK, loop_lines
 
-MOVE_OUT = "A graph cannot repeat this. Move it out of forward."
+MOVE_OUT = "A graph cannot repeat this. Move it out of the compiled code."
 PASS_TENSORS = "Hold it as a tensor or a plain Python value."
 
 _Line = tuple[types.FrameType, int]
@@ -49,7 +49,20 @@ class Frames:
         return self._ending
 
     def refuse(self, cause: str, repair: str = MOVE_OUT, place: Place | None = None) -> NoReturn:
-        self.abort(Unsupported(Fallback(cause, repair, *(place or self.place()))))
+        self.abort(Unsupported(self.fallback(cause, repair, place)))
+
+    def fallback(self, cause: str, repair: str, place: Place | None, error: BaseException | None = None) -> Fallback:
+        """Blame ``place``, or else the line that is running or raised. If that is a library's, add the user's own."""
+        lines = reversed(list(traceback.walk_tb(error.__traceback__))) if error else _lines()
+        places = [(frame.f_code.co_filename, line) for frame, line in lines if line and HOOK in frame.f_globals]
+        places = [
+            each for each in (place, *places, self.start) if each and each[0] != "<string>" and not is_own(each[0])
+        ]
+        place = place or self.place(error)
+        users = next((each for each in places if not is_installed(each[0])), None)
+        if users is None or users == places[0]:
+            return Fallback(cause, repair, *place)
+        return Fallback(cause, repair, *users, place if is_installed(place[0]) else places[0])
 
     def check(self) -> None:
         if self._ending is not None:

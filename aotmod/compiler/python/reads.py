@@ -16,6 +16,7 @@ _LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)  # from Python 3.15
 class Reads:
     def __init__(self, call: Call) -> None:
         self.list = [Read(0, name) for name in paths.ROOTS]
+        self.list[paths.FN].name = "self" if call.owner is None and paths.is_python_class(type(call.fn)) else ""
         self.values: list[Any] = [*call]
         self.first: dict[int, int] = {}  # by id: the read that first found an object
         self.objects: list[Any] = []
@@ -28,11 +29,24 @@ class Reads:
         if key not in self._taken:
             read = Read(parent, accessor, encode(arg))
             self.values.append(self._find(read, self.values[arg] if accessor in paths.KEYED_BY_READ else arg))
+            read.name = self._name_of(read) if self.list[parent].accessor in ("field", "fn") else ""
             self.list.append(read)
             self._taken[key] = len(self.list) - 1
             if parent in self.stable and paths.ACCESSORS[accessor].native:
                 self.stable.add(self._taken[key])
         return self._taken[key]
+
+    def _name_of(self, read: Read) -> str:
+        """Return the variable by which a function knows one of its cells or defaults, or a method its object."""
+        field = self.list[read.parent]
+        if type(function := self.values[field.parent]) is types.FunctionType and read.accessor in ("index", "item"):
+            code = function.__code__
+            if field.arg == "__closure__":
+                return code.co_freevars[read.arg]
+            if field.arg == "__defaults__":
+                return code.co_varnames[code.co_argcount - len(function.__defaults__ or ()) + read.arg]
+            return read.arg if field.arg == "__kwdefaults__" else ""
+        return "self" if (read.parent, read.arg) == (paths.FN, "__self__") else ""
 
     def _find(self, read: Read, key: Any) -> Any:
         parent = self.values[read.parent]

@@ -112,11 +112,19 @@ def test_a_step_is_one_fused_graph_and_a_late_change_of_rate_costs_nothing():
     assert counts() == (2, 2) and is_fused(scenario.step)  # the first call makes the optimizer's state
 
 
-def test_a_scheduler_may_step_inside():
+@pytest.mark.parametrize(
+    "schedule, traces",
+    [
+        (lambda optimizer: optim.lr_scheduler.CosineAnnealingLR(optimizer, 30), 3),
+        (lambda optimizer: optim.lr_scheduler.MultiStepLR(optimizer, [3, 7, 8, 12, 15, 15], 0.5), 4),
+        (lambda optimizer: optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5 if n in {5, 9} else 1.0), 4),
+    ],
+)
+def test_a_scheduler_may_step_inside(schedule, traces):
     def scenario(compile):
         model = net()
         optimizer = optim.SGD(model.parameters(), 0.1)
-        scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+        scheduler = schedule(optimizer)
 
         def step(x):
             optimizer.zero_grad()
@@ -128,7 +136,7 @@ def test_a_scheduler_may_step_inside():
         return [(step(torch.randn(6, 4)), state(model), scheduler.get_last_lr()) for _ in range(20)]
 
     same(scenario)
-    assert counts()[0] <= 3
+    assert counts()[0] <= traces
 
 
 def test_momentum_may_follow_a_schedule():

@@ -318,6 +318,7 @@ def _sort(vm: Interpreter, sequence: Any, /, **options: Any) -> None:
 
 # Sets, and the keys of a dict
 
+_FEW = 32  # members, with each of which a symbol is compared so that it need not be specialised
 _SET_CHANGES = "__init__ update intersection_update difference_update symmetric_difference_update"
 _SET_QUESTIONS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _SET_OPERATORS = "__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"
@@ -326,6 +327,10 @@ _SET_ASSIGNMENTS = "__ior__ __iand__ __isub__ __ixor__"
 
 @handlers.each(*_methods((*_SETS, *_KEYS), "__contains__ add discard remove"))
 def _member(method: Any, vm: Interpreter, members: Any, item: Any, /) -> Any:
+    is_asked = method.__name__ == "__contains__" and vm.host.is_symbol(item) and vm.class_of(item) is int
+    if is_asked and method.__objclass__.__len__(members) <= _FEW:  # as for `step in {100, 200}`
+        if is_constant(known := tuple(_receiver(vm, method, members))):
+            return _search(tuple.__contains__, vm, known, item)
     item, shadow = key(vm, item, members), vm.overlay.shadow(members)
     if type(members) is set and shadow and shadow.copy is None:
         source = None if is_constant(item) else vm.outside.origin(item)

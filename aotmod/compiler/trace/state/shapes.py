@@ -132,11 +132,13 @@ class Shapes:
         return any(type(other) is type(value) and other != value for other in others)
 
     def read_of(self, key: object) -> int | None:
-        """Return the read that a symbol came from, if it has come unchanged."""
-        if type(key) is Scalar:
-            return key.read
-        source = self.sources.get(symbolic.expression(key)) if type(key) is torch.SymInt else None
-        return source.read if source and source.attribute == "value" else None
+        """Return a read that has a symbol's value: the one that it came from, or that plus a constant."""
+        if type(key) is not torch.SymInt:
+            return key.read if type(key) is Scalar else None
+        offset, symbol = sympy.sympify(symbolic.expression(key)).as_coeff_Add()
+        if (source := self.sources.get(symbol)) is None or source.attribute != "value":
+            return None
+        return self.reads.take(source.read, "plus", int(offset)) if offset else source.read
 
     def note_index(self, key: int) -> None:
         """Note that a plain int has indexed a container. If the layer holds that int, its siblings may hold others."""
