@@ -4,6 +4,8 @@ from torch import nn
 
 STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 MANY = 64  # a small module is worth a call of its own only if containers hold this many of its kind
+MANY_CONVOLUTIONAL = 6  # fewer are inlined: a call costs each a change of layout, and builds are quick
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def is_callable_layer(module: nn.Module) -> bool:
@@ -67,6 +69,8 @@ class Kinds:
     def _is_worth_a_call(self, group: list[nn.Module], stacked: int) -> bool:
         if is_torchs_leaf(group[0]) or not has_weights(group[0]):
             return stacked >= MANY
+        if len(group) < MANY_CONVOLUTIONAL and any(isinstance(inner, CONVOLUTIONS) for inner in group[0].modules()):
+            return False
         return (stacked > 1 or (len(group) > 2 and self.size(group[0]) > 2)) and not self.is_stage(group[0])
 
     def is_stage(self, module: nn.Module) -> bool:

@@ -81,7 +81,8 @@ def _inlined(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Prim
 
     def inline(consumer: Loop) -> Loop:
         done: dict[Access, Expr | None] = {}
-        room, written = MAX_INLINED - len(consumer.nodes), _memories(consumer.writes)
+        is_scalar = consumer.is_scatter and consumer.vector_dim(LANES) is None  # which would make the producer so too
+        room, written = 4 if is_scalar else MAX_INLINED - len(consumer.nodes), _memories(consumer.writes)
 
         def replace(leaf: Expr) -> Expr:
             nonlocal room
@@ -101,7 +102,7 @@ def _inlined(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Prim
         if isinstance(each, Loop):
             each = _simplified(inline(each))
             buffer = each.stores[0].access.buffer
-            is_whole = buffer and buffer.origin == "temporary" and writers[buffer] == 1
+            is_whole = buffer and buffer.origin == "temporary" and writers[buffer] == 1 and not buffer.stays
             if buffer and is_whole and each.stores[0].mode == "set" and not each.is_scatter:
                 is_used_once = buffer not in stored and elements_read[buffer] <= hint(each.work)
                 if is_used_once or _is_cheap(each, buffer in stored):

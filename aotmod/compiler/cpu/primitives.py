@@ -1,4 +1,4 @@
-"""Defines the primitives: fused loops, transposes, products, attention and ATen calls, on strided views of buffers."""
+"""Defines the primitives: fused loops, transposes, products, attention and the like, on strided views of buffers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Buffer:
     stride: Sizes
     origin: Origin = "temporary"
     is_opaque: bool = False  # only ATen can read it, as when it is complex
+    stays: bool = False  # it is computed into memory, and never inlined into its users
     base: Buffer | None = None  # what an ATen call's result is a view of
 
     @property
@@ -49,6 +50,11 @@ def dense_strides(size: Sequence[Size]) -> Sizes:
     return tuple(product(size[dim + 1 :]) for dim in range(len(size)))
 
 
+def channels_last_strides(size: Sequence[Size]) -> Sizes:
+    batch, *pixels, channels = dense_strides([size[0], *size[2:], size[1]])
+    return batch, channels, *pixels
+
+
 class View(NamedTuple):
     buffer: Buffer
     size: Sizes
@@ -62,6 +68,15 @@ class View(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.size)
+
+    @property
+    def has_channels_last(self) -> bool:
+        """Tell whether it is a batch of images or signals in which the channels of a pixel are neighbours."""
+        return self.rank > 2 and self.stride[1] == 1 and self.size[1] != 1
+
+    @property
+    def is_dense_with_channels_last(self) -> bool:
+        return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, channels_last_strides(self.size)))
 
     def replaced(self, dim: int, size: Sequence[Size], stride: Sequence[Size], offset: Size = 0) -> View:
         """Replace one dimension by any number of others."""
@@ -221,16 +236,41 @@ class Transpose(_OnViews):
 
 @dataclass(eq=False)
 class Product(_OnViews):
-    """Computes ``start + a @ b`` for batches of any rank. Given ``places``, row k of ``b`` starts at ``places[k]``."""
+    """Computes ``start + a @ b`` for batches of any rank, unless there is a ``condition`` and it is zero.
+
+    A convolution reads its patches through tables of offsets. Given only ``places``, row k of ``b`` starts at
+    ``places[k]``. Given ``origins`` too, ``b`` is plain, and element (m, k) of ``a`` is at ``origins[m] + places[k]``.
+    ``upcoming`` is a weight that a later primitive reads, which is fetched into the cache meanwhile.
+    """
 
     a: View
     b: View
     start: View | None = None
     places: View | None = None
+    origins: View | None = None
+    condition: View | None = None
+    upcoming: View | None = None
 
     @property
     def work(self) -> Size:
         return product(self.results[0].size) * self.a.size[-1]
+
+
+@dataclass(eq=False)
+class Winograd(_OnViews):
+    """Convolves a padded image with 3x3 filters, to a result of even height and width. Both have channels last.
+
+    The other results are a flag that it sets if a value is not finite, and room for the transformed filters. The
+    dimensions of ``filters`` are the panel, the channel, the two of the taps, and the filter within the panel.
+    """
+
+    image: View
+    filters: View
+    bias: View | None
+
+    @property
+    def work(self) -> Size:
+        return product(self.results[0].size) * self.image.size[1] * 4
 
 
 @dataclass(eq=False)
@@ -264,4 +304,4 @@ class Call(_OnViews):
     can_fail = True
 
 
-Primitive = Loop | Transpose | Product | Attention | Call
+Primitive = Loop | Transpose | Product | Winograd | Attention | Call

@@ -16,11 +16,20 @@ from .llvm.matrices import emit_transpose
 from .llvm.products import emit_product
 from .llvm.table import Table
 from .llvm.values import Value
+from .llvm.winograd import emit_winograd
 from .memory import MAX_SMALL, Block, MemoryPlan
-from .primitives import Attention, Buffer, Call, Loop, Primitive, Product, Transpose, View
+from .primitives import Attention, Buffer, Call, Loop, Primitive, Product, Transpose, View, Winograd
 from .translation import Translation
 
-_EMITTERS: Any = {Loop: emit_loop, Transpose: emit_transpose, Product: emit_product, Attention: emit_attention}
+MAX_CACHED = 768 << 10  # bytes
+
+_EMITTERS: Any = {
+    Loop: emit_loop,
+    Transpose: emit_transpose,
+    Product: emit_product,
+    Winograd: emit_winograd,
+    Attention: emit_attention,
+}
 
 
 def lower(
@@ -33,6 +42,8 @@ def lower(
     translation = Translation(graph, target, kept, shared)
     outputs = [view.buffer for view in translation.outputs if view]
     fused = fuse(translation.primitives, set(outputs))
+    if not shared:
+        _name_upcoming_weights(fused, translation.inputs)
     prologue = _hoisted(fused, translation.invariant, set(outputs))
     rest = [each for each in fused if each not in prologue]
     scheduler = _Scheduler(MemoryPlan([*prologue, *rest], translation.inputs, outputs, len(prologue)))
@@ -58,6 +69,18 @@ def lower(
         prologue=once,
     )
     return schedule, binary, list(dict.fromkeys(translation.guards))
+
+
+def _name_upcoming_weights(primitives: Sequence[Primitive], inputs: Sequence[Buffer]) -> None:
+    """Tell each product which weight is read next, unless all the inputs are likely to stay in the cache."""
+    size = lambda buffer: buffer.extent * buffer.dtype.itemsize if isinstance(buffer.extent, int) else 0
+    upcoming = None
+    for each in reversed(primitives) if sum(map(size, inputs)) > MAX_CACHED else ():
+        views = each.views if isinstance(each, (Product, Transpose)) else []
+        own = max((v.buffer for v in views if v.buffer.origin == "input" and size(v.buffer)), key=size, default=None)
+        if isinstance(each, Product) and not each.condition and (named := upcoming or own):
+            each.upcoming = named.whole()
+        upcoming = own or upcoming
 
 
 def _hoisted(primitives: Sequence[Primitive], invariant: set[Buffer], outputs: set[Buffer]) -> list[Primitive]:

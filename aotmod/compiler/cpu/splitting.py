@@ -6,7 +6,7 @@ from .algebra import divide, hint
 from .expressions import FLOATS, Expr
 from .primitives import LANES, REDUCTIONS, Access, Buffer, Loop, Primitive, Store, Transpose, View, dense_strides
 
-MIN_TRANSPOSED = 8  # elements in each of the two dimensions
+MIN_TRANSPOSED = 4  # elements in each of the two dimensions
 MIN_SHARED, MAX_PARTS = 1 << 16, 64  # the fewest elements of a sum that is split, and the most parts
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ...runtime.run import graphs
 from ...runtime.source import evaluate
 from .algebra import Polynomial, Symbols, hint
 from .expressions import DTYPES, Number, Real
-from .operators import activations, indexing, linear, movement, norms, pointwise, reductions, windows  # noqa: F401
+from .operators import *  # noqa: F403 (which registers the rules)
 from .operators.translator import RULES, Translator, Unsupported, require
 from .primitives import Buffer, Call, Origin, Sizes, View
 
@@ -38,7 +38,7 @@ class Translation(Translator):
     """Holds a graph's primitives. Operators in ``kept`` stay ATen calls. ``inputs`` ends with the ``constants``."""
 
     def __init__(self, graph: Graph, target: Target, kept: Container[str], shared: int) -> None:
-        super().__init__(target)
+        super().__init__(target, len(graph.hints))
         self.guards += [*(graph.assumed or ()), *(f"{size} >= 1" for size in graph.unbacked)]
         self._graph, self._kept, self.symbols = graph, kept, Symbols(graph.hints, self.guards)
         self._dtypes = [d for d in DTYPES if d is not torch.float16 or "f16c" in target.features or not target.is_x86]
@@ -123,12 +123,17 @@ class Translation(Translator):
         require(not (self._reads_storage and name in _COPY_STORAGE))
         rule, count = RULES[name], len(node.args)
         require(views[0].dtype in rule.dtypes)
+        ranks = {view.rank for view in views if view in self.relaid and not rule.chooses_layout}
+        args = _mapped(args, lambda view: self.relaid.get(view, view))
         keywords = dict(zip(node.kwargs, args[count:]))
         if rule.probed:
             dtypes = _probe(name, _example(args[:count]), tuple(zip(keywords, _example(args[count:]))))
             require(dtypes == [each.dtype for each in _leaves(out) if each])
         later = torch_api.parameters(graphs.resolve(name))[count:]
-        rule.write(self, out, *args[:count], *(keywords.get(key, default) for key, default in later))
+        own = _mapped(out, lambda view: self.with_channels_last(view) if view.rank in ranks else view)
+        rule.write(self, own, *args[:count], *(keywords.get(key, default) for key, default in later))
+        for view in (view for view in _leaves(out) if view in self.relaid):
+            self.copy(view, self.relaid[view])
         return out
 
     def _view(self, base: View, kind: Any) -> object:
@@ -189,6 +194,12 @@ def _text(number: Number) -> str:
 
 def _leaves(value: object) -> list[Any]:
     return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list) else [value]
+
+
+def _mapped(value: object, change: Callable[[View], View]) -> Any:
+    if isinstance(value, list):
+        return [_mapped(each, change) for each in value]
+    return change(value) if isinstance(value, View) else value
 
 
 def _example(value: object) -> tuple[object, ...]:

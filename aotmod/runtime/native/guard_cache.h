@@ -26,6 +26,7 @@ inline uint64_t version_of(PyObject* dict) {
 }
 
 class GuardCache {
+  static constexpr size_t kManyReferences = 64;
   enum Kind { kFn, kSelf, kModule, kType, kVars, kField, kLookup, kItem, kIndex, kLen, kKeys, kCell, kDeclared, kCode };
   struct Access {  // one cached read
     Kind kind;
@@ -117,6 +118,21 @@ class GuardCache {
     return true;
   }
 
+  // Brings in the records of the tensors that the call will check. Each leads to the next, so it takes three passes.
+  void fetch_tensors(const Seen* all) const {
+    c10::SmallVector<const c10::TensorImpl*, 512> tensors;
+    for (int index : exported_) __builtin_prefetch(all[index].value);
+    for (int index : exported_) {
+      if (!all[index].type || !is_tensor(all[index].value)) continue;
+      tensors.push_back(reinterpret_cast<PythonTensor*>(all[index].value)->tensor.unsafeGetTensorImpl());
+      for (size_t at = 0; at < sizeof(c10::TensorImpl) + 63; at += 64) __builtin_prefetch(reinterpret_cast<const char*>(tensors.back()) + at);
+    }
+    for (const c10::TensorImpl* tensor : tensors) {
+      const char* storage = reinterpret_cast<const char*>(tensor->unsafe_storage().unsafeGetStorageImpl());
+      __builtin_prefetch(tensor->autograd_meta()), __builtin_prefetch(storage), __builtin_prefetch(storage + 64);
+    }
+  }
+
   std::shared_ptr<Snapshot> take_all(PyObject* fn, PyObject* self) const {
     auto snapshot = std::make_shared<Snapshot>();
     snapshot->seen.reserve(accesses_.size());
@@ -165,6 +181,7 @@ class GuardCache {
       }
       all[first].version = kind == kLookup ? version(kLookup, parent) : now;
     }
+    if (exported_.size() > kManyReferences) fetch_tensors(all);
     return std::none_of(snapshot.classes.begin(), snapshot.classes.end(), [](auto* weak) { return weak->wr_object == Py_None; });
   }
 

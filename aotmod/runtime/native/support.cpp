@@ -1,5 +1,6 @@
 // This extension runs schedules, and has the guard cache and the inline cache. It is compiled per torch and Python.
 #include <Python.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/TensorBase.h>
 #include <c10/core/AutogradState.h>
@@ -29,6 +30,7 @@ int get_num_threads();
 #include "inline_cache.h"
 #include "twin.h"
 #include "bound_links.h"
+#include "bernoulli.h"
 
 namespace aotmod {
 
@@ -120,6 +122,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"run_links", PyCFunction(aotmod::run_links), METH_FASTCALL, nullptr},
                                   {"run_loop", PyCFunction(aotmod::run_loop), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
+                                  {"bernoulli", PyCFunction(aotmod::bernoulli), METH_FASTCALL, nullptr},
                                   {"overlap", PyCFunction(aotmod::overlap), METH_FASTCALL, nullptr},
                                   {"alike", PyCFunction(aotmod::alike), METH_FASTCALL, nullptr},
                                   {"addresses", aotmod::addresses, METH_O, nullptr},

@@ -15,6 +15,7 @@ from ...plan.ir import Argument, Graph, Node, TensorSpec, TensorType
 from .. import torch_api
 from ..source import as_tuple, evaluate, function_source, identifier, number_symbols, run_source
 from .layout import copy_exactly, lay_out, span
+from .randomness import bernoulli_mask
 
 Kernels = Callable[[list[Any]], Sequence[Any]]  # may empty the list, to free each input after its last use
 Values = dict[int, Any]  # by number
@@ -100,6 +101,7 @@ _OWN_OPERATORS = {
     "constant": decode_tensor,
     "size": lambda expression, symbols: evaluate(expression, number_symbols(symbols)),
     "lay_out": lay_out,
+    "bernoulli_mask": bernoulli_mask,
 }
 
 

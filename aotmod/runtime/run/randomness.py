@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import importlib
 import random
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import torch_api
+from ..native import loader
 
 Generator = torch.device | str  # a device's default one, or the global one of "random" or "numpy"
 States = dict[Any, Any]  # by generator
@@ -59,6 +61,24 @@ def states(generators: Iterable[Generator]) -> States:
 def restore(saved: States) -> None:
     for generator, state in saved.items():
         _getter_and_setter(generator)[1](state)
+
+
+def bernoulli_mask(count: int, probability: float) -> torch.Tensor:
+    """Draw what ``bernoulli_`` does for so many bools. The support extension draws the same numbers faster."""
+    mask = torch.empty(count, dtype=torch.bool, device=_CPU)
+    is_native = loader.support and not torch_api.dispatch_mode_count() and _draws_like_aten()
+    if is_native and loader.support.bernoulli(mask, probability, torch.default_generator):
+        return mask
+    return mask.bernoulli_(probability)
+
+
+@functools.cache
+def _draws_like_aten() -> bool:
+    """Tell whether ``bernoulli_`` takes a double from the generator for each element. Some builds of torch use MKL."""
+    generators, masks = [torch.Generator(), torch.Generator()], torch.empty(2, 1000, dtype=torch.bool, device=_CPU)
+    masks[0].bernoulli_(0.7, generator=generators[0])
+    is_drawn = loader.support.bernoulli(masks[1], 0.7, generators[1])
+    return is_drawn and torch.equal(*masks) and torch.equal(*(each.get_state() for each in generators))
 
 
 def in_use() -> list[Generator]:

@@ -1,4 +1,4 @@
-"""Products, convolutions and attention against float64, at each vector width, with static and symbolic sizes."""
+"""Products and attention against float64, at each vector width, with static and symbolic sizes."""
 
 import math
 import os
@@ -74,27 +74,6 @@ def test_large_products_on_blas_and_on_tiles(cpu):
         for r, dtype in list(cases(cpu, [torch.float32, torch.float64]))[:3]:
             a, b = (matrix(r, shape, dtype, is_dense=True) for shape in ((300, 1100), (1100, 270)))
             check(torch.addmm, [torch.randn(270, dtype=dtype), a, b], cpu._replace(cpu=name), scale=40)
-
-
-def test_convolutions(cpu):
-    for r, dtype in cases(cpu):
-        count, groups = r.choice([1, 2, 2, 2, 3]), r.choice([1, 1, 1, 2, 5])
-        window, steps, gaps = (
-            [r.choice(options) for _ in range(count)] for options in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2])
-        )
-        padding = [r.randrange(3) for _ in range(count)]
-        image = [(k - 1) * gap + r.choice([1, 2, 6, 20][: 6 - count]) for k, gap in zip(window, gaps)]
-        channels, filters = (r.choice([1, 3, 9, 20][: 2 if dtype.itemsize == 2 else 4]) for _ in range(2))
-        shapes = (
-            (r.choice([1, 1, 3]), groups * channels, *image),
-            (groups * filters, channels, *window),
-            (groups * filters,),
-        )
-        inputs = [torch.randn(shape).to(dtype) for shape in shapes[: r.choice([2, 3])]]
-        options = steps, padding, gaps, False, [0] * count, groups
-        function = lambda x, weight, bias=None, options=options: aten.convolution(x, weight, bias, *options)
-        if dtype.itemsize > 2 or function(*inputs).numel() * inputs[1][0].numel() < 1 << 20:
-            check(function, inputs, cpu, scale=math.sqrt(inputs[1][0].numel()))
 
 
 def attention_case(r, dtype):

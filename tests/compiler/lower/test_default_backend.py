@@ -65,12 +65,13 @@ def test_attention_of_every_length(kind, threads):
 
 
 def test_explain_names_the_operators_that_are_aten_calls(hit_path):
-    layer = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Conv1d(2, 3, 3), nn.GELU(), nn.Linear(4, 4))
+    layer = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.ReflectionPad1d(1), nn.GELU(), nn.Linear(8, 4))
     compiled = compile(layer, dynamic=True)
     for batch in (2, 5):
         same_training(compiled, layer, torch.randn(batch, 2, 6))
-    assert aten_calls(compiled) == {"aten.convolution_backward.default"} and counts() == (1, 1)
-    assert "ATen calls: aten.convolution_backward.default" in str(aotmod.explain(compiled))
+    assert aten_calls(compiled) == {"aten.reflection_pad1d.default", "aten.reflection_pad1d_backward.default"}
+    assert counts() == (1, 1)
+    assert "ATen calls: aten.reflection_pad1d.default" in str(aotmod.explain(compiled))
 
 
 def test_a_bad_index_raises_eagers_error_from_parallel_kernels(hit_path):

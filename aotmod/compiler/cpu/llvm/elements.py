@@ -10,6 +10,7 @@ import torch
 
 from ..expressions import DTYPES, HALVES
 from . import maths, values
+from .control import target
 from .values import FLOAT_KINDS, Int, Value, binary, compare, constant, convert, instruction, select, shuffle, vector
 
 _STORED = {dtype: f"i{8 * dtype.itemsize}" for dtype in DTYPES}  # LLVM's type in memory, where bfloat16 is an int
@@ -79,6 +80,11 @@ def store(pointer: Value, dtype: torch.dtype, value: Value, lanes: int = 0, coun
     if count == 1:  # LLVM 22 would write too many bytes for one lane of a narrowed vector
         value, lanes = values.lane(value, 0), 0
     value, mask = values.splat(value, lanes), first_lanes(count, lanes) if lanes and count is not None else None
+    if lanes and stride == 2 and dtype.itemsize >= 4 and target.get().has_masks:  # every other lane of a wider vector
+        mask, places = constant(1, "i1", lanes) if mask is None else mask, range(2 * lanes)
+        mask = shuffle(mask, constant(0, "i1", lanes), [i // 2 + i % 2 * lanes for i in places])
+        value, stride = shuffle(value, value, [i // 2 for i in places]), 1
+        lanes *= 2
     if not lanes or (mask is None and stride == 1):
         return values.statement("store {1}, {0}, align 1", pointer, value)
     form = "store" if stride == 1 else "scatter"

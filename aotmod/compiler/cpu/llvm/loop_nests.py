@@ -16,6 +16,7 @@ from .values import Int, Value, as_value, ceil_div, constant, negated, select, s
 
 GRAIN = 32768  # elements, above which ATen starts threads too
 TASKS = 64  # that the threads should have to share, if the outer dimensions give so many
+MIN_HOISTED, MAX_INNER = 8, 256  # loads that are worth another order, and the most iterations of two dimensions
 MAX_FLOAT_TERMS = 256  # terms in one lane of a float32 sum. A longer sum is taken in float64.
 
 Indices = dict[int, Int]  # by dimension
@@ -55,6 +56,15 @@ class _Nest:
         self._reductions = [store for store in primitive.stores if store.mode in REDUCTIONS]
         self._dim, self._lanes = self._choose_vectors()
         self._is_across = self._dim is not None and self._dim >= self._kept  # the lanes are combined in the end
+        self._inner = self._choose_inner_dims()
+
+    def _choose_inner_dims(self) -> list[int]:
+        """Return the dimensions that go inside the vectorised one, so that weights are loaded once for all of them."""
+        if self._dim is None or self._loop.reduced or self._loop.is_scatter:
+            return []
+        weights = [load.data for load in self._loop.loads if load.data.stride[self._dim] == 1]
+        dims = [dim for dim in range(self._dim) if sum(access.stride[dim] == 0 for access in weights) >= MIN_HOISTED]
+        return dims[-2:] if self._tasks(dims[-2:]) <= MAX_INNER else dims[-1:]
 
     def _choose_vectors(self) -> tuple[int | None, int]:
         nodes = self._loop.nodes
@@ -70,7 +80,7 @@ class _Nest:
         return dim, lanes * copies
 
     def emit(self) -> None:
-        outer = [dim for dim in range(self._kept) if dim != self._dim]
+        outer = [dim for dim in range(self._kept) if dim != self._dim and dim not in self._inner]
         is_worth_threads = not self._loop.is_scatter and self._work > GRAIN
         if not outer and self._dim is not None and self._dim < self._kept:
             length = self._size[self._dim]
@@ -107,7 +117,7 @@ class _Nest:
         reduced = [dim for dim in range(self._kept, len(self._size)) if dim != self._dim]
         for place, count in self._vectors(indices, start, stop, not self._is_across):
             partial = {store: self._accumulator(store) for store in self._reductions}
-            for inner in self._nest(reduced, place):
+            for inner in self._nest([*self._inner, *reduced], place):
                 for innermost, left in self._vectors(inner, start, stop, self._is_across):
                     self._iteration(innermost, left if self._is_across else count, partial)
             for store, (variable, dtype) in partial.items():

@@ -70,19 +70,22 @@ def _saturating(x: Value, above: Sequence[float], below: Sequence[float], limit:
 
 
 def tanh(x: Value) -> Value:
-    return _saturating(x, *_TANH) if x.kind == "float" else library("tanh", x)
+    return _saturating(x, *_TANH) if x.kind == "float" else library("tanh", x, error="u35")
 
 
 def erf(x: Value) -> Value:
     return _saturating(x, *_ERF) if x.kind == "float" else library("erf", x)
 
 
-def library(name: str, *operands: Value) -> Value:
-    """Call libtorch's Sleef function on each register or, if it has none, the C library's on each element."""
+def library(name: str, *operands: Value, error: str = "u10") -> Value:
+    """Call libtorch's Sleef function on each register or, if it has none, the C library's on each element.
+
+    ``error`` is the bound in Sleef's name, in tenths of a unit in the last place.
+    """
     args = values.alike(*operands)
     kind, lanes = args[0].kind, args[0].lanes
     width = target.get().vector_bytes // (4 if kind == "float" else 8)
-    symbol = f"Sleef_{name}{kind[0]}{width}_u10"
+    symbol = f"Sleef_{name}{kind[0]}{width}_{error}"
     if lanes and target.get().vector_bytes > 16 and address_of(symbol):
         registers = ([(start + i) % lanes for i in range(width)] for start in range(0, lanes, width))
         parts = [external(symbol, kind, width, *(shuffle(a, a, at) for a in args), is_pure=True) for at in registers]

@@ -3,6 +3,7 @@
 At an edge a tile repeats its last row or column, so that it needs no other form there.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,17 +38,23 @@ def _multiply_add(a: Value, b: Value, total: Value) -> Value:
 
 
 class Operands(NamedTuple):
-    """Holds the operands of ``c = a @ b + start``. With ``places``, row k of ``b`` is at offset ``places[k]``."""
+    """Holds the operands of ``c = a @ b + start``, with the tables of offsets that ``Product`` describes."""
 
     c: Matrix
     a: Matrix
     b: Matrix
     start: Matrix | None = None
     places: Value | None = None
+    origins: Value | None = None
 
     def row_range(self, first: Int, count: Int) -> "Operands":
         c, a = self.c.row_range(first, count), self.a.row_range(first, count)
-        return self._replace(c=c, a=a, start=self.start and self.start.row_range(first, count))
+        origins = None if self.origins is None else self.origins + first * 8
+        return self._replace(c=c, a=a, start=self.start and self.start.row_range(first, count), origins=origins)
+
+    def depth_range(self, first: Int, count: Int) -> "Operands":
+        places = None if self.places is None else self.places + first * 8
+        return self._replace(a=self.a.column_range(first, count), b=self.b.row_range(first, count), places=places)
 
     def column_range(self, first: Int, count: Int) -> "Operands":
         c, b = self.c.column_range(first, count), self.b.column_range(first, count)
@@ -62,38 +69,56 @@ class Tile(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Points to memory that will soon be needed. Each iteration of the sums prefetches ``pace`` bytes of it."""
+    """Points to memory that will soon be needed. Each iteration of the sums prefetches ``pace`` bytes of it.
+
+    So many iterations are ``done`` already. After each ``run`` of bytes, a ``gap`` is skipped.
+    """
 
     start: Value
+    done: Int
     pace: Int
+    run: int = 1
+    gap: Int = 0
 
 
 @function
-def by_tiles(p: Operands, adds: Bool, tile: Tile, ahead: Ahead | None) -> None:
+def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fetches_results: bool) -> None:
     """Compute ``c = a @ b + start``, or ``c += a @ b`` if it ``adds``. A tile's last vector may be partial."""
-    c, a, b, start, places = p
+    c, a, b, start, places, origins = p
     lanes = lanes_of(b.dtype)
     columns = [(v * lanes, c.columns - v * lanes if v == tile.vectors - 1 else None) for v in range(tile.vectors)]
     zeros = constant(0, elements.kind_of(sum_dtype(b.dtype)), lanes)
     for first in loop(0, c.rows, tile.rows):
         rows = [first, *(smaller(first + r, c.rows - 1) for r in range(1, tile.rows))]
         sums = [[Variable(splat(start.load(row, *at), lanes) if start else zeros) for at in columns] for row in rows]
-        for _ in when(adds):
-            for row, line in zip(rows, sums):
-                for at, total in zip(columns, line):
-                    total.set(c.load(row, *at))
+        for _ in when(start is not None and adds):
+            for total in itertools.chain(*sums):
+                total.set(zeros)
+        lines = [a.at(row) if origins is None else a.data + _offset(origins, row) * a.dtype.itemsize for row in rows]
+        for row, (column, _) in itertools.product(rows, columns) if fetches_results else ():
+            elements.prefetch(c.at(row + tile.rows, column), 3)
         for k in loop(0, a.columns):
-            if ahead:
-                elements.prefetch(ahead.start + first // tile.rows * a.columns * ahead.pace + k * ahead.pace, 2)
-            place = k * b.row_stride if places is None else elements.load(places + k * 8, torch.int64)
+            for ahead in aheads:
+                fetched = (ahead.done + first // tile.rows * a.columns) * ahead.pace + k * ahead.pace
+                elements.prefetch(ahead.start + fetched + fetched // ahead.run * ahead.gap, 2)
+            place = k * b.row_stride if places is None or origins is not None else _offset(places, k)
+            along = k * a.column_stride if places is None or origins is None else _offset(places, k)
             weights = [b.load(0, place + column, count) for column, count in columns]
-            for row, line in zip(rows, sums):
-                factor = elements.load(a.at(row, k), a.dtype)  # broadcast against the row of b
+            for pointer, line in zip(lines, sums):
+                factor = elements.load(pointer + along * a.dtype.itemsize, a.dtype)  # broadcast against the row of b
                 for weight, total in zip(weights, line):
                     total.set(_multiply_add(factor, weight, total.get()))
+        for _ in when(adds):  # at the end, so that a long sum is a sum of short ones
+            for row, line in zip(rows, sums):
+                for at, total in zip(columns, line):
+                    total.set(total.get() + c.load(row, *at))
         for row, line in zip(rows, sums):
             for (column, count), total in zip(columns, line):
                 c.store(row, column, total.get(), count)
+
+
+def _offset(table: Value, index: Int) -> Value:
+    return elements.load(table + index * 8, torch.int64)
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

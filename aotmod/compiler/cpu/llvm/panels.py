@@ -3,13 +3,24 @@
 Weights may change at any time, so they are read on every call: no packed copy outlives it.
 """
 
+from typing import NamedTuple
+
 from ..expressions import HALVES, opmath
 from .control import either, loop, scratch, target, when
 from .matrices import Matrix, assign, lanes_of
 from .microkernels import Ahead, Operands, Tile, by_tiles, sum_dtype
-from .values import Bool, Int, Value, as_value, ceil_div, equal, larger, smaller
+from .values import Bool, Int, Value, as_value, ceil_div, equal, larger, select, smaller
 
 DEPTH = 512  # terms of the sum in one block, where partial sums can be stored and resumed
+FEW_ROWS = 56  # below which a lower tile may waste fewer
+MANY_ROWS = 1024  # from which the wait for weights does not count
+
+
+class Upcoming(NamedTuple):
+    """Points to so many bytes of the weight that comes after a product."""
+
+    start: Value
+    size: int
 
 
 def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
@@ -22,11 +33,16 @@ def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
         vectors = min(needed, 2 if needed in (2, 4) else 3)
         return Tile(4 if is_low or vectors == 3 else 6, vectors)
     vectors = needed if needed <= 4 else 4 if needed % 4 == 0 and needed % 3 else 3
-    return Tile(4 if is_low else 6 if vectors == 4 else 8, vectors)
+    height = 4 if is_low else 6 if vectors == 4 else 8
+    is_wasteful = isinstance(rows, int) and 4 < rows < FEW_ROWS and -rows % (height - 1) + 3 < -rows % height
+    return Tile(height - 1 if is_wasteful else height, vectors)
 
 
-def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, ahead: Ahead | None = None) -> None:
-    """Multiply one panel, which is as wide as the tile unless it is the last of a row of this ``length``."""
+def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, aheads: tuple[Ahead, ...] | None = None) -> None:
+    """Multiply one panel, which is as wide as the tile unless it is the last of a row of this ``length``.
+
+    ``aheads`` is None if all the operands are cached already.
+    """
     lanes = lanes_of(p.b.dtype)
     c, a, b = (each.general()._replace(rows=0, columns=0) for each in (p.c, p.a, p.b))
     start = p.start and p.start.general()._replace(rows=0, columns=0)
@@ -34,7 +50,13 @@ def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, ahead: Ahead | 
     def run(vectors: int, columns: Int) -> None:
         columns = columns if isinstance(columns, int) and columns % lanes == 0 else as_value(columns)
         sized = c._replace(rows=as_value(p.c.rows), columns=columns), a._replace(columns=as_value(p.a.columns))
-        by_tiles(Operands(*sized, b, start, p.places), adds, Tile(tile.rows, vectors), ahead)
+        by_tiles(
+            Operands(*sized, b, start, p.places, p.origins),
+            adds,
+            Tile(tile.rows, vectors),
+            aheads or (),
+            aheads is not None,
+        )
 
     width = tile.vectors * lanes
     if isinstance(length, int):
@@ -54,7 +76,9 @@ def in_place(p: Operands, adds: Bool = False) -> None:
         _one_panel(p.column_range(first, smaller(p.c.columns - first, width)), tile, p.c.columns, adds)
 
 
-def by_panels(p: Operands, tile: Tile, packs: bool, begin: Int, end: Int, state: Value) -> None:
+def by_panels(
+    p: Operands, tile: Tile, packs: bool, begin: Int, end: Int, state: Value, upcoming: Upcoming | None = None
+) -> None:
     """Compute the columns from ``begin`` to ``end``. If it ``packs``, copy ``b`` into panels as wide as the tile.
 
     A block of panels stays in the L2 cache while groups of rows of ``a`` pass by. Where the rows of ``c`` are not
@@ -64,16 +88,17 @@ def by_panels(p: Operands, tile: Tile, packs: bool, begin: Int, end: Int, state:
     width, transposes, widens = tile.vectors * lanes, p.c.column_stride != 1, p.a.dtype in HALVES
     depth = p.a.columns
     is_shallow = isinstance(depth, int) and depth <= 2 * DEPTH
-    is_deep = packs and not transposes and p.c.dtype not in HALVES and not is_shallow
+    is_deep = (packs or p.origins is not None) and not transposes and p.c.dtype not in HALVES and not is_shallow
     depth = smaller(depth, DEPTH) if is_deep else depth
-    room = (384 if target.get().has_masks else 192) << (10 if p.places is None else 13)  # patches share their memory
+    shares_memory = p.places is not None and p.origins is None  # as the rows of patches do
+    room = (384 if target.get().has_masks else 192) << (13 if shares_memory else 10)
     block = smaller(larger(room // (depth * width * dtype.itemsize), 1), ceil_div(p.c.columns, width)) * width
-    group = 48 if tile.rows == 6 and lanes == 16 else 16 if lanes == 16 else 24
+    group = 8 * tile.rows if tile.rows in (5, 7) else 24 if lanes != 16 else 48 if tile.rows == 6 else 16
     sizes = block * depth if packs else 0, group * width if transposes else 0, group * depth if widens else 0
     with scratch(state, *(size * dtype.itemsize for size in sizes)) as (panels, sums, lines):
         for top in loop(0, p.a.columns, DEPTH) if is_deep else [0]:
             deep = smaller(p.a.columns - top, DEPTH) if is_deep else depth
-            part = p._replace(a=p.a.column_range(top, deep), b=p.b.row_range(top, deep))
+            part = p.depth_range(top, deep)
             for first in loop(begin, end, block):
                 last = smaller(first + block, end)
 
@@ -84,18 +109,32 @@ def by_panels(p: Operands, tile: Tile, packs: bool, begin: Int, end: Int, state:
 
                 for column in loop(first, last, width) if packs else ():
                     assign(to := panel(part, column).b, part.b.column_range(column, to.columns))
+                count = ceil_div(last - first, width)
+                later = None
+                if upcoming:  # the next block of weights, in this product or else in the one after it
+                    is_across, is_down = last < end, top + deep < p.a.columns
+                    is_own = (is_across | is_down) & (packs and p.b.row_stride == 1)
+                    own = p.b.at(select(is_across, top, top + deep), select(is_across, last, begin))
+                    size = select(is_own, block * depth * p.b.dtype.itemsize, upcoming.size)
+                    pace = smaller(ceil_div(size, ceil_div(p.c.rows, tile.rows) * count * deep), 64)
+                    gap = select(is_own, (p.b.column_stride - DEPTH) * p.b.dtype.itemsize, 0) if is_deep else 0
+                    pace = as_value(select(p.c.rows < MANY_ROWS, pace, 0))
+                    later = Ahead(select(is_own, own, upcoming.start), 0, pace, DEPTH * p.b.dtype.itemsize, gap)
                 for row in loop(0, p.c.rows, group):
                     rows = part.row_range(row, smaller(p.c.rows - row, group))
                     following = rows.a.at(group) if p.a.column_stride == 1 and not is_deep else None
-                    pace = ceil_div(tile.rows * p.a.dtype.itemsize, ceil_div(last - first, width))
                     if widens:
                         assign(wide := Matrix(lines, dtype, rows.a.rows, deep, deep), rows.a)
                         rows = rows._replace(a=wide)
                     for column in loop(first, last, width):
-                        fetched = (column - first) // width * (group // tile.rows) * deep * pace
-                        ahead = None if following is None else Ahead(following + fetched, as_value(pace))
+                        done = (column - first) // width * ceil_div(rows.c.rows, tile.rows) * deep
+                        pace = as_value(ceil_div(tile.rows * p.a.dtype.itemsize, count))
+                        aheads = [] if following is None else [Ahead(following, as_value(done), pace)]
+                        aheads += (
+                            [later._replace(done=as_value(row // tile.rows * count * deep + done))] if later else []
+                        )
                         q = panel(rows, column)
                         c = Matrix(sums, sum_dtype(dtype), q.c.rows, q.c.columns, width) if transposes else q.c
-                        _one_panel(q._replace(c=c), tile, p.c.columns, top > 0, ahead)
+                        _one_panel(q._replace(c=c), tile, p.c.columns, top > 0, tuple(aheads))
                         if transposes:
                             assign(q.c, c)

@@ -10,12 +10,13 @@ from ..primitives import Product
 from .control import HAS_TEAM, coordinates, either, loop, parallel, read, stack, target, when, write
 from .matrices import PAIRS, Matrix, assign, lanes_of, matrices_of, strides_of
 from .microkernels import MAX_DOT_ROWS, Operands, by_dots, multiplies_pairs
-from .panels import by_panels, choose_tile
+from .panels import Upcoming, by_panels, choose_tile
 from .table import Table
 from .values import Bool, Int, Value, ceil_div, constant, convert, equal, external, larger, smaller
 
 SMALL = 1 << 18  # multiplications, up to which neither threads nor packing pay
 MANY_WEIGHTS = 1 << 16
+MAX_UPCOMING = 384 << 10  # bytes of the next weight that are prefetched
 TYPICAL = 64  # what a symbolic size is assumed to be
 _GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
 
@@ -23,6 +24,11 @@ Batch = Callable[[Int], Operands]
 
 
 def emit_product(p: Product, table: Table) -> None:
+    for _ in when(not p.condition or read(table.pointer(p.condition.buffer, 0), "i64") > 0):
+        _emit(p, table)
+
+
+def _emit(p: Product, table: Table) -> None:
     (rows, columns), state = p.results[0].size[-2:], table.state
     if not p.places and isinstance(columns, int) and columns <= MAX_DOT_ROWS and hint(rows) > columns:
         p = _transposed(p) if strides_of(p.a)[1] == 1 else p
@@ -54,11 +60,12 @@ def emit_product(p: Product, table: Table) -> None:
             if uses_dots:
                 _emit_dots(few, count, is_worth_threads, state)
             else:
-                _emit_tiles(wide, many, count, is_worth_threads, state)
+                _emit_tiles(wide, many, count, is_worth_threads, table)
 
 
 def _transposed(p: Product) -> Product:
-    return Product([p.results[0].transposed()], p.b.transposed(), p.a.transposed(), p.start and p.start.transposed())
+    views = [p.results[0].transposed()], p.b.transposed(), p.a.transposed(), p.start and p.start.transposed()
+    return Product(*views, upcoming=p.upcoming)
 
 
 def _oriented(p: Product) -> Product:
@@ -83,7 +90,7 @@ def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
     sizes = list(map(table.number, p.results[0].size[:-2]))
     c_at, a_at, b_at = (matrices_of(view, table) for view in (p.results[0], p.a, p.b))
     start_at = matrices_of(p.start, table) if p.start else None
-    places = table.pointer(p.places.buffer, p.places.offset) if p.places else None
+    tables = [view and table.pointer(view.buffer, view.offset) for view in (p.places, p.origins)]
 
     def paired(m: Matrix) -> Matrix:
         return Matrix(m.data, PAIRS, m.rows, m.columns // 2, m.row_stride // 2)
@@ -93,7 +100,7 @@ def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
         a, b = a_at(indices), b_at(indices)
         if may_pair and _has_pairs(p):
             a, b = paired(a), paired(b.transposed()).transposed()
-        return Operands(c_at(indices), a, b, start_at(indices) if start_at else None, places)
+        return Operands(c_at(indices), a, b, start_at(indices) if start_at else None, *tables)
 
     return batch
 
@@ -118,18 +125,22 @@ def _emit_dots(batch: Batch, count: Int, is_worth_threads: Bool, state: Value) -
         by_dots(*(each and each.general() for each in part[:4]), height)
 
 
-def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, state: Value) -> None:
-    c, _, b, *_ = batch(0)
+def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, table: Table) -> None:
+    (c, _, b, *_), state, upcoming = batch(0), table.state, None
+    if p.upcoming and count == 1:
+        size = min(hint(p.upcoming.buffer.extent) * p.upcoming.dtype.itemsize, MAX_UPCOMING)
+        upcoming = Upcoming(table.pointer(p.upcoming.buffer, 0), size)
     rows, columns = p.results[0].size[-2:]
     tile = choose_tile(c.rows, c.columns, lanes := lanes_of(b.dtype))
     is_small = isinstance(p.work, int) and (hint(rows * columns * p.a.size[-1]) <= SMALL or hint(rows) <= 16)
-    packs = not p.places and not (b.column_stride == 1 and (is_small or (isinstance(rows, int) and rows <= 16)))
+    is_read_in_place = b.column_stride == 1 and (is_small or (isinstance(rows, int) and rows <= 16))
+    packs = bool(p.origins or not p.places) and not is_read_in_place
     if hint(columns) >= hint(rows):  # each thread packs the columns that it needs
         for index, begin, end in _shares(count, c.columns, tile.vectors * lanes, is_worth_threads, state):
-            by_panels(batch(index), tile, packs, begin, end, state)
+            by_panels(batch(index), tile, packs, begin, end, state, upcoming)
     else:
         for index, begin, end in _shares(count, c.rows, 16 if lanes == 16 else 24, is_worth_threads, state):
-            by_panels(batch(index).row_range(begin, end - begin), tile, packs, 0, c.columns, state)
+            by_panels(batch(index).row_range(begin, end - begin), tile, packs, 0, c.columns, state, upcoming)
 
 
 def _thread_count() -> Value:

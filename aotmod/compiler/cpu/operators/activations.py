@@ -1,9 +1,14 @@
-"""Translates activation functions and their gradients, by the formulas of ATen's CPU kernels."""
+"""Translates activation functions, dropout and their gradients, by the formulas of ATen's CPU kernels."""
 
 import math
 
-from ..expressions import Expr, apply, where
+import torch
+
+from ..algebra import product
+from ..expressions import FLOATS, Expr, apply, where
+from ..primitives import View
 from .pointwise import NUMBERS, WIDE_FLOATS, elementwise
+from .translator import Translator, require, rule
 
 _GELU_SCALE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
@@ -62,3 +67,18 @@ def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
 def _softplus_backward(g: Expr, x: Expr, beta: float, threshold: float) -> Expr:
     z = apply("exp", x * beta)
     return where(x * beta > threshold, g, g * z / (z + 1))
+
+
+@rule("native_dropout", FLOATS, chooses_layout=True)
+def _dropout(t: Translator, out: list[View], x: View, probability: float, is_training: bool | None) -> None:
+    require(is_training is not False and type(probability) is float and 0 < probability < 1)
+    require(out[1].buffer.extent == product(x.size) and x.size == out[1].size)
+    t.copy(out[1], mask := t.draw(out[1], 1 - probability))
+    _scale_kept(t, out[0], x, mask, 1 / (1 - probability))
+
+
+@rule("native_dropout_backward", FLOATS)
+def _scale_kept(t: Translator, out: View, x: View, mask: View, scale: float) -> None:
+    require(mask.dtype is torch.bool and out.dtype is x.dtype)
+    value = t.read(x, out.size)
+    t.write(out, value * t.read(mask, out.size).to(value.dtype) * scale)

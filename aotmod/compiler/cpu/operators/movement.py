@@ -1,13 +1,15 @@
 """Translates the operators that make, copy, join and pad tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from ..algebra import Polynomial, Size, floor_divide, hint, minimum
+from ..algebra import Polynomial, Size, floor_divide, hint, minimum, product
 from ..expressions import Number, Real
 from ..primitives import View
 from .translator import Translator, require, rule
+
+MIN_BORDERED = 4096  # elements of an image of which only the border is worth filling
 
 
 def _fill(t: Translator, out: View, value: Number) -> None:
@@ -95,15 +97,27 @@ rule("slice_backward")(lambda t, out, gradient, _, *args: _slice_scatter(t, out,
 rule("select_backward")(lambda t, out, gradient, _, *args: _select_scatter(t, out, None, gradient, *args))
 
 
+def surround(t: Translator, whole: View, spans: Mapping[int, tuple[Size, Size]], value: Number) -> View:
+    """Fill a view outside a start and a length in some dimensions, and return the inside, which may be filled too."""
+    inside, borders = whole, []
+    for dim, (start, length) in spans.items():
+        parts = inside.narrow(dim, 0, start), inside.narrow(dim, start + length, inside.size[dim] - start - length)
+        borders += [(dim, part) for part in parts if part.size[dim] != 0]
+        inside = inside.narrow(dim, start, length)
+    are_runs = all(type(part.size[dim]) is int and part.stride[dim] != 1 for dim, part in borders)
+    is_worth_parts = not borders or (are_runs and hint(product(whole.size)) >= MIN_BORDERED)
+    for part in [part for _, part in borders] if is_worth_parts else [whole]:
+        _fill(t, part, value)
+    return inside
+
+
 @rule("constant_pad_nd")
 def _pad(t: Translator, out: View, x: View, amounts: Sequence[Size], value: Number) -> None:
-    inside = out
-    for dim, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2]):
-        t.assume_at_least(before, 0)
-        t.assume_at_least(after, 0)
-        inside = inside.narrow(dim, before, x.size[dim])
-    _fill(t, out, value)
-    t.copy(inside, x)
+    for amount in amounts:
+        t.assume_at_least(amount, 0)
+    _fill(t, t.temporary([], out.dtype), value)  # which is refused even where there is no border
+    spans = {dim: (before, x.size[dim]) for dim, before in zip(reversed(range(x.rank)), amounts[::2])}
+    t.copy(surround(t, out, spans, value), x)
 
 
 @rule("flip")

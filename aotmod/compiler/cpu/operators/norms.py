@@ -6,7 +6,7 @@ from typing import Any
 from ..algebra import Size, floor_divide, product
 from ..expressions import FLOATS, Expr, apply, opmath
 from ..primitives import View
-from .reductions import mean, moments, total
+from .reductions import mean, total
 from .translator import Translator, kept, require, require_same_dtype, rule
 
 Results = Sequence[Any]  # views, and None for a gradient that is not wanted
@@ -22,16 +22,32 @@ def _affine(t: Translator, value: Expr, size: Sequence[Size], weight: View | Non
     return value + t.read(bias, size) if bias else value
 
 
+def _average(t: Translator, value: Expr, x: View, dims: Sequence[int]) -> View:
+    """Take a mean over ``dims``. A group with channels last is first summed for each channel, along whole vectors."""
+    if not (dims[1:] and x.stride[dims[0]] == 1):
+        return mean(t, value, x.size, dims)
+    sums = total(t, total(t, value, x.size, dims[1:]), kept(x.size, dims[1:]), dims[:1])
+    return t.computed(kept(x.size, dims), sums / product(x.size[dim] for dim in dims))
+
+
+def _read_statistic(t: Translator, statistic: View, x: View, dims: Sequence[int]) -> Expr:
+    """Read what ``_average`` gave for a loop over ``x``. With channels last, it is first repeated for each channel."""
+    if dims[1:] and x.stride[dims[0]] == 1:
+        statistic = t.copy(t.temporary(kept(x.size, dims[1:]), statistic.dtype, stays=True), statistic)
+    return t.read(statistic, x.size)
+
+
 def _normalise(t: Translator, out: Results, x: View, dims: Sequence[int], weight: Any, bias: Any, eps: Any) -> Any:
-    """Write the result, the mean and the inverse deviation. Return the mean and the sum of squared deviations."""
+    """Write the result, the mean and the inverse deviation. Return the mean and the variance."""
     _require_dtypes(x, weight, bias)
-    centre, squares = moments(t, t.read(x, x.size), x.size, dims)
-    scale = t.computed(centre.size, 1 / apply("sqrt", squares / product(x.size[dim] for dim in dims) + eps))
-    normal = (t.read(x, x.size) - t.read(centre, x.size)) * t.read(scale, x.size)
-    t.write(out[0], _affine(t, normal, x.size, weight, bias))
+    centre = _average(t, t.read(x, x.size), x, dims)
+    deviation = t.read(x, x.size) - _read_statistic(t, centre, x, dims)
+    variance = _average(t, deviation * deviation, x, dims)
+    scale = t.computed(centre.size, _inverse_deviation(t, variance, eps))
+    t.write(out[0], _affine(t, deviation * _read_statistic(t, scale, x, dims), x.size, weight, bias))
     t.copy(out[1], centre)
     t.copy(out[2], scale)
-    return centre, squares
+    return centre, variance
 
 
 def _differentiate(t: Translator, out: Results, views: Sequence[Any], dims: Sequence[int], shared: Any) -> None:
@@ -39,10 +55,13 @@ def _differentiate(t: Translator, out: Results, views: Sequence[Any], dims: Sequ
     require_same_dtype(*views[:2])
     _require_dtypes(views[1], views[4])
     size = views[0].size
-    g, x, centre, scale, weight = (view and t.read(view, size) for view in views)
+    g, x, weight = (view and t.read(view, size) for view in (*views[:2], views[4]))
+    centre, scale = (_read_statistic(t, view, views[1], dims) for view in views[2:4])
     normal, slope = (x - centre) * scale, g * weight if weight else g
     if out[0] and dims:
-        level, tilt = (t.read(mean(t, each, size, dims), size) for each in (slope, slope * normal))
+        level, tilt = (
+            _read_statistic(t, _average(t, each, views[1], dims), views[1], dims) for each in (slope, slope * normal)
+        )
         slope = slope - level - normal * tilt
     for result, value in zip(out[1:], (g * normal, g)):
         if result:
@@ -128,9 +147,10 @@ def _batch_norm(t: Translator, out: Results, x: View, *args: Any) -> None:
     require(training and type(momentum) is float)
     _require_dtypes(x, weight, bias, old_centre, old_variance)
     dims = [0, *range(2, x.rank)]
-    size, freedom = kept(x.size, dims), product(x.size[dim] for dim in dims) - 1
-    centre, squares = _normalise(t, [out[0], *stats[:2]], x, dims, weight, bias, eps)
-    for result, old, new in zip(stats[2:], (old_centre, old_variance), (t.read(centre, size), squares / freedom)):
+    size, count = kept(x.size, dims), product(x.size[dim] for dim in dims)
+    centre, variance = _normalise(t, [out[0], *stats[:2]], x, dims, weight, bias, eps)
+    unbiased = t.read(variance, size) * count / (count - 1)
+    for result, old, new in zip(stats[2:], (old_centre, old_variance), (t.read(centre, size), unbiased)):
         t.write(result, momentum * new + (1 - momentum) * t.read(old, size))
 
 

@@ -5,10 +5,12 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from ....plan.constants import encode
+from ....plan.ir import Graph, Node
 from ....runtime.native.target import Target
-from ..algebra import Size, hint, least
+from ..algebra import Size, hint, least, product
 from ..expressions import DTYPES, Expr, Number, Operand, as_expr, opmath
-from ..primitives import Access, Buffer, Loop, Primitive, Sizes, Store, View, dense_strides
+from ..primitives import Access, Buffer, Call, Loop, Primitive, Sizes, Store, View, channels_last_strides, dense_strides
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -21,22 +23,28 @@ class Rule(NamedTuple):
     write: Callable[..., object]
     dtypes: Collection[torch.dtype]
     probed: bool
+    chooses_layout: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, dtypes: Collection[torch.dtype] = DTYPES, probed: bool = False) -> Callable[[Function], Function]:
+def rule(
+    names: str, dtypes: Collection[torch.dtype] = DTYPES, probed: bool = False, chooses_layout: bool = False
+) -> Callable[[Function], Function]:
     """Register ``write(translator, result, *arguments)`` for the ATen operators in ``names``, separated by spaces.
 
     The arguments follow the schema, defaults included. Any number among them may be symbolic, and the first tensor has
     one of the ``dtypes``. If the rule is ``probed``, the real operator must also accept one-element tensors of the same
-    dtypes and give the traced dtype, since fake kernels refuse less.
+    dtypes and give the traced dtype, since fake kernels refuse less. Unless it ``chooses_layout``, its results have
+    channels last if an operand was given that layout by ``Translator.with_channels_last``.
     """
 
     def register(write: Function) -> Function:
         for name in names.split():
-            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = Rule(write, dtypes, probed)
+            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = Rule(
+                write, dtypes, probed, chooses_layout
+            )
         return write
 
     return register
@@ -52,11 +60,12 @@ def require_same_dtype(*views: View | None) -> None:
 
 
 class Translator:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, symbol_count: int) -> None:
+        self.target, self._symbol_count = target, symbol_count
         self.primitives: list[Primitive] = []
         self.guards: list[str] = []
         self.invariant: set[Buffer] = set()  # the inputs that every step of a loop shares
+        self.relaid: dict[View, View] = {}  # for a value in its traced layout, the same with channels last
 
     def assume_equal(self, a: Size, b: Size) -> None:
         require(hint(a) == hint(b))
@@ -68,8 +77,20 @@ class Translator:
         if least(size - bound) < 0:
             self.guards.append(f"{size} >= {bound}")
 
-    def temporary(self, size: Sequence[Size], dtype: torch.dtype) -> View:
-        return Buffer(dtype, tuple(size), dense_strides(size)).whole()
+    def temporary(
+        self, size: Sequence[Size], dtype: torch.dtype, channels_last: bool = False, stays: bool = False
+    ) -> View:
+        stride = channels_last_strides(size) if channels_last else dense_strides(size)
+        return Buffer(dtype, tuple(size), stride, stays=stays).whole()
+
+    def with_channels_last(self, out: View) -> View:
+        """Return a view to write in place of a rule's result. Later rules read that, and follow its layout.
+
+        The result itself is copied from it only if a view, an ATen call or the caller needs the traced strides.
+        """
+        if out.is_dense_with_channels_last:
+            return out._replace(stride=channels_last_strides(out.size))
+        return self.relaid.setdefault(out, self.temporary(out.size, out.dtype, channels_last=True))
 
     def expand(self, view: View, size: Sequence[Size]) -> View:
         require(view.rank <= len(size))
@@ -110,6 +131,14 @@ class Translator:
     def check(self, size: Sequence[Size], condition: Expr) -> None:
         """Fail the call if the condition is false anywhere, as ATen would."""
         self.primitives.append(Loop(size, [Store("check", Access(None, (0,) * len(size), 0), condition)]))
+
+    def draw(self, like: View, probability: float) -> View:
+        """Draw a dense mask with another's layout, as ``bernoulli_`` does, in the order of its memory."""
+        count, mask = self._symbol_count, Buffer(torch.bool, (product(like.size),), (1,), "result").whole()
+        length = Node("size", [str(mask.size[0]), ["list", *(["ref", index] for index in range(count))]], {}, [])
+        nodes = [length, Node("bernoulli_mask", [["ref", count], encode(probability)], {}, [])]
+        self.primitives.append(Call([mask], [], Graph([0] * count, [], nodes, [["ref", count + 1]])))
+        return like._replace(buffer=mask.buffer)
 
     def reduce(self, kind: str, value: Expr, size: Sequence[Size], dims: Collection[int]) -> View:
         """Reduce over ``dims``, which stay in the result as with ``keepdim=True``."""

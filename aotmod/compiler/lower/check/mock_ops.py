@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ....runtime.run import graphs, opaque
+from ....runtime.run import graphs, opaque, randomness
 from ....runtime.run.layout import memory_of
 from ....runtime.torch_api import pytree
 from ...graph import opaque_calls
@@ -46,6 +46,11 @@ class MockOps(fx.DispatchMode):
             kernel = fx.dense_kernel(func) if isinstance(func, fx.HigherOrderOperator) else opaque.call
             with self:
                 return kernel(*args, **kwargs)
+        if func is aten.native_dropout.default and args[0].is_cpu and args[2] is not False and 0 < args[1] < 1:
+            with self:  # the CPU's kernels draw only the mask
+                mask = randomness.bernoulli_mask(args[0].numel(), 1 - args[1])
+            mask = mask.as_strided(args[0].shape, torch.empty_like(args[0]).stride())
+            return args[0] * mask * (1 / (1 - args[1])), mask
         is_random = fx.draws_numbers(func, args)
         if not (is_random or graphs.is_users(str(func)) or fx.would_be_dropped(func)):
             _screen(func, args, kwargs)
