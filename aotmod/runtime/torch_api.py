@@ -38,6 +38,7 @@ dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
 no_autocast = _find("_C._DisableAutocast")
 any_autocast = _find("_C._is_any_autocast_enabled")
 bump_versions = _find("_C._increment_version")
+set_versions = _find("_C._autograd._unsafe_set_version_counter")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 make_wrapper = _find("Tensor._make_wrapper_subclass")
@@ -84,6 +85,22 @@ def exact_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def calls_plainly(cls: type[torch.nn.Module]) -> bool:
     """Tell whether a module's class has torch's own ``__call__`` and ``_call_impl``."""
     return cls.__call__ is module_call and cls._call_impl is plain_call
+
+
+def unpatched(function: Any) -> Any:
+    """Return torch's own form of a function that the first ``torch.compile`` in a process wraps, to no effect on eager.
+
+    It takes either form. For any other function, return None.
+    """
+    module = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else ""
+    if module == "torch._dynamo.eval_frame":
+        return unpatched(vars(function).get("__wrapped__"))
+    if module == "torch._dynamo.mutation_guard" and function.__closure__:
+        return unpatched(function.__closure__[0].cell_contents)
+    name = function.__code__.co_name if module else ""
+    if module == "torch.nn.modules.module":
+        return function if function.__qualname__ in ("Module.__init__", "Module.__setstate__") else None
+    return function if str(module).startswith("torch.optim.") and name.startswith(("_init_group", "_fused_")) else None
 
 
 def is_bare(op: torch._ops.OpOverload) -> bool:
@@ -211,6 +228,12 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int]]:
+    """Return the arguments with which ``set_versions`` puts the version counters back."""
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    return counted, [tensor._version for tensor in counted]
 
 
 def impl_address(tensor: torch.Tensor) -> int:

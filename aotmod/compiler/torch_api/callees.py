@@ -5,15 +5,14 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo.mutation_guard import GenerationTracker
 from torch.optim import optimizer
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from ...runtime.torch_api import ATTENTION_ORDER, OPERATOR_TYPES
+from ...runtime.torch_api import ATTENTION_ORDER, OPERATOR_TYPES, unpatched
 
 _C: Any = torch._C
 
@@ -28,8 +27,9 @@ NO_TORCH_FUNCTION, NO_SUBCLASS_FUNCTIONS = _C._disabled_torch_function_impl, _C.
 CORRECT_ALIASING = return_and_correct_aliasing
 STEP_COUNT = optimizer._get_value
 FUSED_STEPS = [
-    tuple(getattr(sys.modules[f"torch.optim.{name}"], f"_{kind}_{name}") for kind in ("fused", "single_tensor"))
+    (unpatched(getattr(module, f"_fused_{name}")), getattr(module, f"_single_tensor_{name}"))
     for name in ("adam", "sgd", "adagrad")
+    for module in [sys.modules[f"torch.optim.{name}"]]
 ]
 GROUP_TENSORS = _C._group_tensors_by_device_and_dtype
 FOR_EACH = {
@@ -53,7 +53,6 @@ IN_STATE = (
 NO_EFFECT = (
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting, torch.clear_autocast_cache),
     *(torch.set_autocast_cache_enabled, _C._log_api_usage_once, torch._dynamo.graph_break),
-    cast(Any, GenerationTracker.tag).__func__,  # once torch.compile has run, each new module calls it
     *(check for name, check in vars(optimizer.Optimizer).items() if name.endswith("_graph_capture_health_check")),
 )
 _GETTER = re.compile(r"_?(get|is|has)_\w+|_\w+_(is|has)_?\w+|_\w+_get(DeviceCount|Device|CompiledVersion|Accelerator)")

@@ -49,6 +49,10 @@ def _or_usual(r: Recording, handler: Handler, usual: Any, vm: Interpreter, /, *a
 def _find(r: Recording, callee: Any) -> Callable[..., object] | None:
     if id(callee) in _HANDLERS:
         return functools.partial(_HANDLERS[id(callee)], r)
+    if plain := runtime_api.unpatched(callee):  # with a handler it is pinned, and so passes in either form
+        module = sys.modules[plain.__module__]
+        own = lambda _, /, *args, **kwargs: r.vm.rewritten(plain, module)(*args, **kwargs)
+        return functools.partial(_HANDLERS.get(id(plain), own), r)
     owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
     if callees.is_operator(callee):
         is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES) and not eager_ops.takes_packed_weights(

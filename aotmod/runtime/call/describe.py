@@ -64,6 +64,7 @@ def describe(value: Any) -> str:
     if kind is types.CodeType:
         return f"code {value.co_name} {code_digest(value)}"
     if kind is types.FunctionType:
+        value = torch_api.unpatched(value) or value
         return f"function {value.__globals__.get('__name__')}.{value.__qualname__} {code_digest(value.__code__)}"
     if issubclass(kind, types.ModuleType):
         return f"module {value.__name__}"
