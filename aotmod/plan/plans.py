@@ -108,6 +108,7 @@ class Plan:
     salt: str = ""  # set while its strings are concealed; see store/concealing.py
     fallback: Fallback | None = None
     objects: list[Any] = field(default_factory=list)  # the objects that no path leads to
+    unversioned: list[int] = field(default_factory=list)  # those of `mutated` that only `.data` updates
 
     @property
     def input_slots(self) -> range:

@@ -61,6 +61,14 @@ def test_a_repair_that_may_need_no_edit_is_kept(library):
     assert "advances items" in message and "Pass its items in a list.\nIf that means editing the library" in message
 
 
+def test_an_error_that_only_the_trace_meets_is_not_the_cause():
+    def function(x):
+        return x.obscure if isinstance(x, torch._subclasses.FakeTensor) else x
+
+    first, source, *_ = warning_of(lenient(function))[0].splitlines()
+    assert first.endswith("does something that aotmod cannot trace") and "x.obscure" in source
+
+
 class Holder:
     def __init__(self, net):
         self.net = net

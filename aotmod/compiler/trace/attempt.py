@@ -46,7 +46,7 @@ class Attempt:
         results = Results(r, result)
         for_loops.check(r, results.tensors)
         self._check_false_views(results.tensors)
-        self._find_updates()
+        self._find_updates(results.tensors)
         colouring.separate(r, [*results.tensors, *(self.inputs[read].fake for read in self.plan.copied)])
         symbols, recipes = self._link(results) if r.segments.list else self._capture(results)
         self._check_updates()
@@ -79,7 +79,7 @@ class Attempt:
                 r.choices.index_reads = True
                 r.restart()
 
-    def _find_updates(self) -> None:
+    def _find_updates(self, results: Tensors) -> None:
         r = self.r
         for read, entry in self.inputs.items():
             fake = entry.fake
@@ -87,15 +87,27 @@ class Attempt:
                 repair = "Use the method that returns a new tensor."
                 r.refuse(f"changes the shape of {self.reads.label(read)} in place", repair)
             if version(fake):
-                if (line := r.aliases.through_data.get(storage_id(fake))) and not r.choices.data_links:
-                    r.choices.data_links = True
-                    r.restart()
-                if line and storage_id(fake) not in r.aliases.updated_data:
-                    r.refuse(f"updates {self.reads.label(read)} through .data", "Use torch.no_grad().", line)
+                if storage_id(fake) in r.aliases.through_data:
+                    self._check_data_update(read, results)
                 if entry.promoted:
                     r.demote()
                 if fake.grad_fn is not None and not is_input_node(fake.grad_fn):
                     self.plan.copied.append(read)
+
+    def _check_data_update(self, read: int, results: Tensors) -> None:
+        """Keep an update through ``.data`` in the graph, unless a later backward could tell that from eager's."""
+        r, fake = self.r, self.inputs[read].fake
+        number, place = r.aliases.through_data[storage_id(fake)]
+        if r.choices.data_links:
+            if storage_id(fake) not in r.aliases.updated_data:
+                r.refuse(f"updates {self.reads.label(read)} through .data", "Use torch.no_grad().", place)
+            return
+        is_live = any(result.grad_fn is not None and result.grad_fn not in r.saves.freed for result in results)
+        if is_live or r.is_regional:
+            r.choices.data_links = True
+            r.restart()
+        if number == version(fake):
+            self.plan.unversioned.append(read)
 
     def _check_autograd(self, outputs: list[torch.Tensor]) -> None:
         r, freed = self.r, self.r.saves.freed_among(outputs)

@@ -1,11 +1,12 @@
 """Makes a plan from one call, in as many attempts as it takes."""
 
+import dis
 import traceback
 from collections.abc import Callable
 
 import torch
 
-from ...plan.errors import Fallback, log
+from ...plan.errors import Fallback, is_own, log
 from ...plan.paths import Call
 from ...runtime import interrupts
 from ...runtime.call.thread_state import current_state
@@ -19,6 +20,7 @@ from .state.shapes import History
 from .tensor_host import TensorHost
 
 _BUGS = AssertionError, AttributeError, LookupError, NameError, StopIteration, TypeError
+_REPAIR = "Move it out of the compiled code. To see what stopped the trace, set the aotmod logger to DEBUG."
 _OWN_CODE = "aotmod.compiler.trace", "aotmod.compiler.graph"  # compiler/python raises the user's errors
 
 
@@ -96,13 +98,22 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
     return True
 
 
+def _cause(error: BaseException) -> str:
+    """Word an error that eager has not raised. Only aotmod's own refusals mean anything to the user."""
+    code, trail = None, error.__traceback__
+    while trail:
+        code, position, trail = trail.tb_frame.f_code, trail.tb_lasti, trail.tb_next
+    is_ours = code and is_own(code.co_filename) and dis.opname[code.co_code[position]] == "RAISE_VARARGS"
+    is_refusal = is_ours and type(error) is NotImplementedError
+    return f"cannot be traced: {error}" if is_refusal else "does something that aotmod cannot trace"
+
+
 def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
     if isinstance(failure, Unsupported):
         fallback = failure.fallback
     else:
-        summary = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
-        places = attempt.r.replay_places or [attempt.r.frames.place(failure)]
-        fallback = Fallback(f"cannot be traced ({summary})", "Move that line out of forward.", *places[-1])
+        place = attempt.r.replay_places[-1] if attempt.r.replay_places else None
+        fallback = attempt.r.frames.fallback(_cause(failure), _REPAIR, place, failure)
     if (blame := attempt.r.subclasses.blame) and blame.failure is failure:
         return Fallback(f"uses {blame.wrapper}, whose code {fallback.cause}", blame.repair, *blame.place)
     return fallback

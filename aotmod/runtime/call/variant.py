@@ -49,6 +49,7 @@ class Variant:
             "function_mode_count": torch_api.function_mode_count,
             "dispatch_mode_count": torch_api.dispatch_mode_count,
             "bump_versions": torch_api.bump_versions,
+            **{"versions_of": torch_api.versions_of, "set_versions": torch_api.set_versions},
             "current_gpu": torch_api.current_gpu,
         }
         self._namespace |= LazyGuards(self._namespace, {**plan.state, "threads": self.threads}, plan.tensors).names()
@@ -162,13 +163,17 @@ class Variant:
         if chain.is_random:
             self._namespace["random_state"] = chain.random_state
             yield "before = random_state()"
+        if plan.unversioned:
+            yield f"versions = versions_of({as_tuple(self._writer.names[index] for index in plan.unversioned)})"
         yield "try:"
         yield f"    {outputs} = (profiled_kernels if {torch_api.PROFILING} else kernels)([{', '.join(self._inputs)}])"
         yield from ["except Exception as error:", "    errors = [error]", "else:", "    errors = None"]
+        if plan.mutated and not plan.links:
+            yield f"if not errors: bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"
+        if plan.unversioned:
+            yield "set_versions(*versions)"
         before = "before" if chain.is_random else "None"  # an eager call must not run inside that `except`
         yield f"if errors: return recover(errors.pop(), {before}, fn, self, args, kwargs)"
-        if plan.mutated and not plan.links:
-            yield f"bump_versions({as_tuple(self._writer.names[index] for index in plan.mutated)})"
         yield from self._effects
 
     def _recover(self, error: BaseException, before: randomness.States | None, *call: Any) -> object:

@@ -263,6 +263,42 @@ def test_an_update_written_by_hand(through_data):
     counts()
 
 
+POLYAK = [
+    lambda target, p: target.data.copy_(0.1 * p.data + 0.9 * target.data),
+    lambda target, p: torch.add(target.data.mul_(0.9), p.data, alpha=0.1, out=target.data),
+    lambda target, p: torch.lerp(target.data[:1], p.data[:1], 0.1, out=target.data[:1]),
+]
+
+
+@pytest.mark.parametrize(
+    "update, ending", [*((update, "detach") for update in POLYAK), (POLYAK[0], "item"), (POLYAK[1], "graph")]
+)
+def test_a_target_network_follows_through_data(update, ending):
+    def scenario(compile):
+        model, target, seen = net(), net(), []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            with torch.set_grad_enabled(ending == "detach"):
+                wanted = target(x).detach()
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(x), wanted)).backward()
+            optimizer.step()
+            number = ending == "item" and loss.item()
+            for pair in zip(target.parameters(), model.parameters()):
+                update(*pair)
+            return model(x) if ending == "graph" else (loss.detach(), number)
+
+        step = scenario.step = compile(step)
+        for _ in range(3):
+            pending = target(torch.randn(6, 4)).sum()  # its backward would raise if the step bumped a version
+            seen += [step(torch.randn(6, 4)), pending.backward(), state(model, target)]
+        return seen
+
+    same(scenario)
+    assert counts()[0] <= 2 and (ending != "detach" or not aotmod.explain(scenario.step).variants[0].parts)
+
+
 def test_gradients_that_eager_would_share_are_separate():
     a, b = (torch.zeros(3, requires_grad=True) for _ in range(2))
     weight = torch.ones(3)

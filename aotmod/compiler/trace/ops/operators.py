@@ -21,7 +21,7 @@ from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
 from ..data_dependent import eager_ops, value_reads
 from ..state import settings
-from ..state.features import FalseView
+from ..state.features import DataUpdates, FalseView
 from ..state.recording import Recording
 from ..state.scalars import Scalar
 from ..state.tape import map_leaves, tensors_in
@@ -136,11 +136,17 @@ def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> object:
     if name == "requires_grad":
         r.ask_requires_grad()
     if name == "data":
-        r.aliases.through_data.setdefault(runtime_api.storage_id(tensor), r.frames.place())
-        if r.choices.data_links and r.can_link():
-            return r.link("data", tensor)
-        return _operate(r, torch.Tensor.detach, "detach", (tensor,), {})
+        alias = _linked_data(r, tensor) if r.choices.data_links and r.can_link() else r.operate(torch.detach, tensor)
+        return r.aliases.data.setdefault(id(alias), alias)
     return _operate(r, getattr, name, (tensor, name), {})
+
+
+def _linked_data(r: Recording, tensor: torch.Tensor) -> torch.Tensor:
+    """Return ``tensor.data`` from a link: the same each time, since a segment cannot update one of two aliases."""
+    alias = r.aliases.linked_data.get(storage := runtime_api.storage_id(tensor))
+    if alias is None or alias.requires_grad or _geometry(alias) != _geometry(tensor):
+        alias = r.aliases.linked_data[storage] = r.link("data", tensor)
+    return alias
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -225,7 +231,9 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         args, kwargs = _with_bool_masks(r, int(function is not torch.where), args, kwargs)
     if name in ("__setitem__", "index_put", "index_put_") and args[2:] and torch.is_grad_enabled():
         args = args[0], _without_masks(r, *args[:3]), *args[2:]
-    updates_data = r.choices.data_links and _UPDATES.fullmatch(name) and _check_data_update(r, args[0])
+    through_data = _through_data(r, (args, kwargs))
+    targets = args[:1] if _UPDATES.fullmatch(name) else kwargs.get("out")
+    updates_data = r.choices.data_links and _separate_data_updates(r, targets)
     if name == "__getitem__" and r.choices.index_reads and rewrites.scalar_index(args[1]) is not None and r.can_link():
         index = next(part for part in tensors_in(args[1]) if not part.dim())
         return operate(r, function, args[0], _replaced(args[1], index, value_reads.convert(r, "__index__", index)))
@@ -248,6 +256,10 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if function is rewrites.index_by_scalar and result is not None:
         versions = runtime_api.version(args[0]), runtime_api.version(result)
         r.aliases.false_views.append(FalseView(args[0], result, versions, r.frames.place()))
+    for storage, (alias, before) in through_data.items():
+        if number := runtime_api.version(alias) - before:
+            number += r.aliases.through_data.get(storage, (0,))[0]
+            r.aliases.through_data[storage] = DataUpdates(number, r.frames.place())
     r.shapes.place_guards(in_loop=name in _LOOPS)
 
     if (result is None and function is not getattr) or any(True for _ in tensors_in(result)):
@@ -320,13 +332,20 @@ def _is_mask(index: object) -> bool:
     return torch.is_tensor(index) and index.dtype is torch.bool and index.dim() > 0
 
 
-def _check_data_update(r: Recording, tensor: object) -> bool:
+def _through_data(r: Recording, operands: object) -> dict[int, tuple[torch.Tensor, int]]:
+    """Return, by storage, the operands that ``.data`` has given or that are views of such, and their versions."""
+    tensors = tensors_in(operands) if r.aliases.data else ()
+    aliases = (each for each in tensors if id(each) in r.aliases.data or id(fakes.base_of(each)) in r.aliases.data)
+    return {runtime_api.storage_id(alias): (alias, runtime_api.version(alias)) for alias in aliases}
+
+
+def _separate_data_updates(r: Recording, targets: object) -> bool:
     """Start a segment of its own for an update through ``.data``, which shares no version counter with the tensor."""
-    if not torch.is_tensor(tensor) or (storage := runtime_api.storage_id(tensor)) not in r.aliases.through_data:
+    if not (storages := _through_data(r, targets)):
         return False
-    if not r.can_link() or r.saves.is_needed(storage):
+    if not r.can_link() or any(map(r.saves.is_needed, storages)):
         r.refuse("updates through .data a tensor that backward will read", "Update it before its use, or use a clone.")
-    r.aliases.updated_data.add(storage)
+    r.aliases.updated_data.update(storages)
     r.cut()
     return True
 

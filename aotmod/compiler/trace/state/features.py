@@ -41,11 +41,20 @@ class FalseView(NamedTuple):
     place: Place
 
 
+class DataUpdates(NamedTuple):
+    """Counts the updates of one storage through ``.data``, which eager's version counter does not."""
+
+    number: int
+    place: Place
+
+
 @dataclass
 class AliasState:
     """Holds the state of trace/ops: the aliases that autograd's version counters do not follow, by storage."""
 
-    through_data: dict[int, Place] = field(default_factory=dict)  # reached by `.data`
+    data: dict[int, torch.Tensor] = field(default_factory=dict)  # what `.data` has returned, by id
+    linked_data: dict[int, torch.Tensor] = field(default_factory=dict)  # the latest that a link has, by storage
+    through_data: dict[int, DataUpdates] = field(default_factory=dict)
     updated_data: set[int] = field(default_factory=set)  # those of them that a segment of its own updates
     false_views: list[FalseView] = field(default_factory=list)
     has_unsafe_split: bool = False
