@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 from unittest import mock
 
 import torch
@@ -21,12 +22,10 @@ _LIBC = ctypes.CDLL(None)
 
 def _targets():
     host = target.host()
-    kept = {"host": "", "avx512": "bf16", "avx2": "512", "baseline": None}
+    dropped = {"host": "^$", "avx512": "bf16|vnni", "avx2": "512|vnni", "baseline": ""}
     found = {
-        host._replace(
-            features=tuple(f for f in host.features if word is not None and (not word or word not in f))
-        ): name
-        for name, word in kept.items()
+        host._replace(features=tuple(f for f in host.features if not re.search(pattern, f))): name
+        for name, pattern in dropped.items()
     }
     return {name: each for each, name in found.items()}
 

@@ -12,7 +12,8 @@ from .algebra import Polynomial
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, torch.float64, *HALVES)
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+BYTES = (torch.int8, torch.uint8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, *BYTES)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 _COMPARISONS = ("lt", "le", "eq", "ne")

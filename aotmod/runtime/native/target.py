@@ -12,8 +12,8 @@ import torch
 from ...plan.collector import importing
 from .. import torch_api
 
-_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma")
-_AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512bf16")
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "avxvnni")
+_AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512bf16", "avx512vnni")
 _LEVELS = {"AVX2": _AVX2, "AVX512": _AVX512}  # by torch's name for each, which ATEN_CPU_CAPABILITY can lower
 _serial = itertools.count()
 

@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 import torch
 
-from ..expressions import DTYPES, HALVES
+from ..expressions import DTYPES, HALVES, Expr
 from . import maths, values
 from .control import target
 from .values import FLOAT_KINDS, Int, Value, binary, compare, constant, convert, instruction, select, shuffle, vector
 
-_STORED = {dtype: f"i{8 * dtype.itemsize}" for dtype in DTYPES}  # LLVM's type in memory, where bfloat16 is an int
+QUADS = {torch.uint8: torch.uint32, torch.int8: torch.qint32}  # dtypes that stand for four neighbouring bytes
+# LLVM's type in memory, where bfloat16 is an int.
+_STORED = {dtype: f"i{8 * dtype.itemsize}" for dtype in (*DTYPES, *QUADS.values())}
 _STORED |= {torch.float32: "float", torch.float64: "double", torch.float16: "half"}
 _UNSIGNED = torch.uint8, torch.bool
 
@@ -52,7 +54,8 @@ def load(
     """
     kind, count = _STORED[dtype], lanes if count is None else count
     lanes = 0 if offsets is None and stride == 0 else lanes
-    if is_paired := bool(lanes) and offsets is None and stride == 2 and dtype.itemsize >= 4:
+    narrowest = 2 if target.get().has_masks else 4  # of the elements that have a masked load
+    if is_paired := bool(lanes) and offsets is None and stride == 2 and dtype.itemsize >= narrowest:
         lanes, count, stride = 2 * lanes, 2 * values.smaller(count, lanes) - 1, 1
     mask, alignment = first_lanes(count, lanes) if lanes else None, constant(1, "i32")
     form = "load" if offsets is None and stride == 1 else "gather"
@@ -65,7 +68,7 @@ def load(
         name = f"llvm.masked.{form}.{values.suffix(kind, lanes)}.{values.suffix('ptr', pointer.lanes)}"
         raw = values.call(name, kind, lanes, pointer, alignment, mask, zeros, is_pure=is_pure)
     if is_paired:
-        return shuffle(raw, raw, range(0, lanes, 2))
+        raw = shuffle(raw, raw, range(0, lanes, 2))
     if dtype is torch.bfloat16:
         return convert("bitcast", convert("zext", raw, "i32") << 16, "float")
     return convert("fpext", raw, "float") if kind == "half" else compare("ne", raw, 0) if dtype is torch.bool else raw
@@ -94,8 +97,10 @@ def store(pointer: Value, dtype: torch.dtype, value: Value, lanes: int = 0, coun
     values.call(name, "void", 0, value, pointer, alignment, constant(1, "i1", lanes) if mask is None else mask)
 
 
-def prefetch(pointer: Value, locality: int) -> None:
-    values.call("llvm.prefetch.p0", "void", 0, pointer, *(constant(each, "i32") for each in (0, locality, 1)))
+def prefetch(pointer: Value, locality: int, is_pure: bool = False) -> None:
+    """Fetch a cache line. If that ``is_pure``, it is done once, outside the loops that do not move the pointer."""
+    options = (constant(each, "i32") for each in (0, locality, 1))
+    values.call("llvm.prefetch.p0", "void", 0, pointer, *options, is_pure=is_pure)
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
@@ -175,6 +180,15 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 def operate(op: str, dtype: torch.dtype, *args: Value) -> Value:
     """Apply an operation to operands of ``dtype``. One that is not in the table is a function of Sleef's."""
     return _OPERATIONS[op](dtype, *args) if op in _OPERATIONS else maths.library(op, *args)
+
+
+def compute(node: Expr, args: list[Value]) -> Value:
+    """Return the value of a constant or an operation, given those of its arguments."""
+    if node.op == "constant":
+        return constant(node.data, kind_of(node.dtype))
+    if node.op == "cast":
+        return cast(args[0], node.args[0].dtype, node.dtype)
+    return operate(node.op, node.args[-1].dtype, *args)
 
 
 def across_lanes(op: str, dtype: torch.dtype, value: Value) -> Value:

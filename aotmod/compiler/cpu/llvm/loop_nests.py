@@ -173,8 +173,6 @@ class _Nest:
                 self._store(store, value, indices, count, evaluate(store.index) if store.index else 0)
 
     def _evaluate(self, node: Expr, args: list[Value], indices: Indices, count: Int) -> Value:
-        if node.op == "constant":
-            return constant(node.data, elements.kind_of(node.dtype))
         if node.op == "number":
             return self._numbers[node]
         if node.op == "index":
@@ -185,9 +183,7 @@ class _Nest:
             pointer += args[0] * node.dtype.itemsize if args and offsets is None else 0
             is_pure = node.data.buffer not in self._loop.writes
             return elements.load(pointer, node.dtype, self._lanes, count, self._stride(node.data), offsets, is_pure)
-        if node.op == "cast":
-            return elements.cast(args[0], node.args[0].dtype, node.dtype)
-        return elements.operate(node.op, node.args[-1].dtype, *args)
+        return elements.compute(node, args)
 
     def _store(self, store: Store, value: Value, indices: Indices, count: Int, index: Int = 0) -> None:
         dtype, lanes, stride = store.value.dtype, 0 if count is None else self._lanes, self._stride(store.access)
