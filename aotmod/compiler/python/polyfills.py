@@ -148,6 +148,10 @@ def reduce_object(obj: Any) -> tuple[Any, ...]:
     return taken_apart(obj, (type(obj), *arguments), copyreg.__newobj__)  # type: ignore[attr-defined]
 
 
+def reduce_partial(partial: Any) -> tuple[Any, ...]:
+    return type(partial), (partial.func,), (partial.func, partial.args, partial.keywords, vars(partial) or None)
+
+
 def match_class(subject: Any, cls: Any, names: tuple[str, ...], count: int) -> tuple[Any, ...] | None:
     if not isinstance(subject, cls):
         return None

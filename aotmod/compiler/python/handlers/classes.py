@@ -82,6 +82,13 @@ def _call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -
     return vm.call(function, *first, *args, **{**vm.overlay.current(named), **kwargs})
 
 
+@handlers.of(vars(functools.partial)["__setstate__"])
+def _restore_partial(vm: Interpreter, partial: Any, state: Any) -> None:
+    if any(vm.outside.read_of(part) is not None for part in (partial, *state[2:])):
+        vm.refuse_call(vars(functools.partial)["__setstate__"])
+    vars(functools.partial)["__setstate__"](partial, state)
+
+
 @handlers.of(staticmethod.__call__)
 def _call_static(vm: Interpreter, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.call(vm.outside.field(wrapper, "__func__"), *args, **kwargs)
@@ -182,6 +189,7 @@ def _reduce(vm: Interpreter, obj: Any, protocol: Any) -> Any:
 
 if sys.version_info >= (3, 11):
     handlers.define(polyfills.own_state, object.__getstate__)
+handlers.define(polyfills.reduce_partial, functools.partial.__reduce__)
 handlers.define(polyfills.names_of, object.__dir__, type.__dir__)
 handlers.of(type.mro)(lambda vm, cls: list(vm.outside.field(cls, "__mro__")))
 
