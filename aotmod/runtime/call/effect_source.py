@@ -1,5 +1,6 @@
 """Generates the Python that replays a plan's writes and rebuilds its result."""
 
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +35,13 @@ def fill(container: object, items: tuple[object, ...]) -> None:
 
 
 HELPERS: dict[str, Any] = {helper.__name__: helper for helper in (make, fill, view_of, share, builtin_base)}
-HELPERS |= {"weak": weakref.ref, "say": output.say, "text": output.text, "with_freed_graph": torch_api.with_freed_graph}
+HELPERS |= {
+    "weak": weakref.ref,
+    "bound": types.MethodType,
+    "say": output.say,
+    "text": output.text,
+    "with_freed_graph": torch_api.with_freed_graph,
+}
 HELPERS["make_wrapper"] = torch_api.make_wrapper
 
 # {0} is the object written to. The rest are the effect's values.
@@ -43,6 +50,7 @@ _EFFECTS = {
     "delitem": "del {0}[{1}]",
     "setslot": "object.__setattr__({0}, {1}, {2})",
     "delslot": "object.__delattr__({0}, {1})",
+    "setstate": "{0}.__setstate__({1})",
     "fill": "fill({0}, {1})",
     "say": "say({0}, {1}, {2}, {3}, {4})",
     "copy": "{0}.copy_({1})",
@@ -53,6 +61,8 @@ _CONSTRUCTS = {
     "size": "torch.Size({0})",
     "subtuple": "builtin_base({0}).__new__({0}, {1})",
     "weakref": "weak({0})",
+    "method": "bound({all})",
+    "partial": "partial(id)",
     "slice": "slice({all})",
     "text": "text({all})",
     "detach": "{0}.detach()",

@@ -440,3 +440,15 @@ def test_random_changes_between_calls_always_agree_with_eager(changes):
     finally:
         Stateful.gain, globals()["SHIFT"] = 1.0, 0.0
     assert counts()[1] > 0
+
+
+def test_a_partial_and_a_bound_method_may_be_copied_and_returned():
+    layer, x = nn.Linear(2, 2), torch.randn(2)
+
+    def function(x):
+        shifted = functools.partial(torch.add, x * 2, alpha=3)
+        return shifted, shifted, copy.copy(shifted), layer.forward
+
+    first, second, copied, method = compile(function, backend="aten")(x)
+    close([first(x), copied(x), method(x)], [x * 5, x * 5, layer(x)])
+    assert first is second and copied is not first and counts() == (1, 1)

@@ -1,6 +1,7 @@
 """Turns what a run returned and wrote into recipes: data that says how to rebuild it from a graph's outputs."""
 
 import collections
+import functools
 import types
 import weakref
 from typing import Any
@@ -82,6 +83,12 @@ class Results:
             return self._construct("slice", value.start, value.stop, value.step)
         if kind is weakref.ref:
             return self._construct("weakref", value())
+        if kind is types.MethodType:
+            return self._construct("method", value.__func__, value.__self__)
+        if kind is functools.partial:
+            self._recipes[id(value)] = (leaf := self._once(Construct("partial", []))), value
+            self.effects.append(self._effect("setstate", leaf, (value.func, value.args, value.keywords, vars(value))))
+            return leaf
         if builtin_base(kind) in (object, types.SimpleNamespace, *MUTABLE):
             return self._new_object(value)
         cause = f"returns or stores a {qualified_name(kind)}, which cannot be rebuilt"
