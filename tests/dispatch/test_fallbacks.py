@@ -63,7 +63,7 @@ CAUSES = {
     "calls _?io.open": [lambda x: open(os.devnull).close() or x],
     "calls torch.(Event|Stream)": [lambda x: torch.Event("cpu") and x, lambda x: torch.Stream("cpu") and x],
     "advances global TICKS": [lambda x: x + (next(TICKS) < 0)],
-    "writes to a class": [lambda x: setattr(Settings, "used", True) or x],
+    "changes Settings.__doc__": [lambda x: setattr(Settings, "__doc__", "used") or x],
     "makes a Noisy, which has a __del__": [lambda x: Noisy() and x],
     "under a lock": [count_under_lock],
     "asks a tensor for is_shared": [lambda x: x + x.is_shared()],
@@ -121,20 +121,6 @@ def test_a_fallback_ends_when_its_cause_does():
     layer.debug = False
     close(layer(X, 3.0), X * 3)
     assert vars(aotmod.stats()) == {"traces": 3, "builds": 1, "disk_hits": 0, "eager_calls": 40}
-
-
-def test_a_write_to_a_class_is_made_only_by_the_eager_call():
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            type(self).calls += 1
-            return x
-
-    layer = lenient(Counting())
-    with pytest.warns(aotmod.EagerFallbackWarning, match="Counting.calls"):
-        layer(X), layer(X)
-    assert Counting.calls == 2
 
 
 def test_arguments_may_be_passed_in_another_way_after_a_fallback():

@@ -3,8 +3,8 @@
 The run thus gets their guards, and a plan fits only if it holds after what the run has written so far.
 """
 
+import functools
 import operator
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +13,12 @@ from ...plan import paths
 from ...plan.constants import MISSING, decode, is_constant
 from ...plan.paths import Call, Read
 from ...runtime.call.read_walker import KINDS, accessor_function, passes
-from . import protocols
+from . import closures, protocols
 from .frames import Stop
+from .handlers import attributes
 from .interpreter import Interpreter, Native
+from .overlay import DictShadow
 from .reads import Reads
-from .rewrite import HOOK
 
 
 class CannotFollow(Stop):
@@ -46,6 +47,12 @@ def _element(vm: Interpreter, sequence: Any, index: Any) -> Any:
     return vm.call(operator.getitem, sequence, index)
 
 
+def _contents(vm: Interpreter, container: Any, _: Any) -> tuple[Any, ...]:
+    if type(shadow := vm.overlay.shadow(container)) is DictShadow and shadow.holds_hooks():
+        return tuple(part for pair in shadow.pairs() for part in pair)
+    return paths.contents(vm.overlay.current(container))
+
+
 # The accessors that look into a container, whose entries the overlay may have changed.
 _LOOKS: dict[str, Callable[[Interpreter, Any, Any], Any]] = {
     "item": _item,
@@ -55,7 +62,7 @@ _LOOKS: dict[str, Callable[[Interpreter, Any, Any], Any]] = {
     "member": lambda vm, container, key: vm.call(operator.contains, container, key),
     "bool": lambda vm, container, _: protocols.truth(vm, container),
     "keys": lambda vm, container, _: tuple(protocols.iterate(vm, container)),
-    "contents": lambda vm, container, _: paths.contents(vm.overlay.current(container)),
+    "contents": _contents,
 }
 
 
@@ -106,6 +113,8 @@ class Follower:
         if accessor in ("module", "import", "source"):
             return _Unseen(vm.reads.take(0, accessor, key))
         parent = self._find(read.parent)
+        if accessor == "lookup" and key in vm.outside.class_writes:
+            return vm.lookup(self.seen(parent), key)
         if accessor == "itself":
             return parent
         # The code has never seen the parent, so it cannot have written to it.
@@ -135,10 +144,12 @@ class Follower:
 
     def _into_object(self, obj: Any, accessor: str, key: Any) -> Any:
         vm = self._vm
-        source = None if is_constant(obj) else vm.outside.origin(obj)
+        source = None if is_constant(obj) else vm.cell_read(obj) if accessor == "cell" else vm.outside.origin(obj)
+        if (closures.is_new(obj) and accessor == "field") or (key == "__dict__" and issubclass(type(obj), type)):
+            return attributes.get(vm, obj, key)
         if source is None and vm.host.is_proxy(obj) and accessor in ("type", "vars"):
             return vm.class_of(obj) if accessor == "type" else vm.host.attributes(obj)
-        if source is None and accessor in ("type", "vars", "state", "field", "slot", "declared"):
+        if source is None and accessor in ("type", "vars", "state", "field", "slot", "declared", "cell"):
             return accessor_function(accessor)(obj, key, None)
         if source is not None and accessor in ("slot", "declared", "cell"):
             return vm.overlay.slot(source, key or "cell_contents")
@@ -157,6 +168,7 @@ class InnerReads(Reads):
         super().__init__(call)
         self._outer, self._example = outer, example
         self._follower = Follower(outer, call, self.list, self.objects)
+        self._as_in_eager = functools.cache(closures.as_in_eager)
         self.failed = False
 
     def outer_value(self, read: int | Read) -> Any:
@@ -174,8 +186,9 @@ class InnerReads(Reads):
         shadow = vm.overlay.shadows.get(source or 0)
         slot = "cell_contents" if read.accessor == "cell" else str(read.arg)
         is_written = shadow and shadow.written or (source, slot) in vm.overlay.slots or source in vm.overlay.variables
+        is_written = is_written or (read.accessor == "lookup" and read.arg in vm.outside.class_writes)
         value = self.outer_value(read) if is_written else super()._find(read, key)
-        if type(value) is Native or (type(value) is types.FunctionType and HOOK in value.__globals__):
+        if type(value) is Native or (closures.is_new(value) and not (value := self._as_in_eager(value))):
             self.failed = True
             raise CannotFollow
         if vm.host.is_proxy(value):

@@ -190,6 +190,13 @@ class Interpreter:
         copy.__kwdefaults__, copy.__qualname__ = keywords and self.overlay.current(keywords), function.__qualname__
         return copy
 
+    def cell_read(self, cell: Any) -> int | None:
+        """Return the read of a closure's cell, or None if the run has made it."""
+        if id(cell) in self.closures:
+            function, position = self.closures[id(cell)]
+            self.outside.access(self.reads.take(function, "field", "__closure__"), "index", position)
+        return self.outside.read_of(cell)
+
     def _scope(self, function: Any, read_globals: Callable[[], Any] | None) -> dict[str, Any]:
         """Return a rewritten function's globals. The functions that it defines inherit them, and so count as new."""
         if id(function) not in self._scopes:

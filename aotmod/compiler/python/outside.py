@@ -52,9 +52,12 @@ class Outside:
         self._seen: dict[int, Any] = {}  # by read: what the code got for it
         self._origins: dict[int, int] = {}  # by the id of a proxy or a rebuilt tuple: its read
         self._tuples: dict[int, list[int]] = {}  # by the id of a plain tuple that the code got: the reads that gave it
+        self.class_writes: dict[str, dict[type, Any]] = {}  # what the code has set on classes, by name and class
+        self.opened: set[type] = set()  # the classes whose `__dict__` the code has taken
 
     def release(self) -> None:
         self._seen.clear()
+        self.class_writes.clear()
 
     def read_of(self, value: object) -> int | None:
         return self._origins.get(id(value), self.reads.first.get(id(value)))
@@ -83,6 +86,12 @@ class Outside:
         """Return a class attribute as it is stored, with no descriptor run, or MISSING."""
         if not paths.is_python_class(cls) or cls.__module__.startswith(__package__):  # a warm start never imports ours
             return paths.lookup(cls, name)
+        written = self.class_writes.get(name)
+        for base in cls.__mro__ if written and not written.keys().isdisjoint(cls.__mro__) else ():
+            if written and base in written:
+                return written[base]
+            if self.reads.constant(self.reads.take(self.origin(base), "getattr", "__dict__"), "member", name):  # type: ignore[arg-type]
+                break
         return self.access(self.origin(cls), "lookup", name)  # type: ignore[arg-type]
 
     def field(self, wrapper: Any, name: str) -> Any:

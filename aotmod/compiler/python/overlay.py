@@ -162,7 +162,10 @@ class DictShadow(Shadow):
     def holds_hooks(self) -> bool:
         """Tell whether this is one of ``Host.hooks``, keyed by serial number, and is neither empty nor changed."""
         read = self.reads.list[self.read]
-        return read.accessor == "item" and str(read.arg) in self.host.hooks and bool(self.real) and not self.written
+        is_hooks = read.accessor == "item" and str(read.arg) in self.host.hooks and not self.written
+        return is_hooks and bool(
+            self.reads.values[self.reads.take(self.read, "len")]
+        )  # an outer run may have added one
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """Return the items, with no guard on their keys."""
@@ -356,10 +359,16 @@ class Overlay:
         self._count_write(replaces=True)
         self.slots[read, name] = value
 
+    def store_on_class(self, cls: type, name: str, value: Any) -> None:
+        self._count_write(replaces=True)
+        self.outside.class_writes.setdefault(name, {})[cls] = value
+
     def effects(self) -> Iterator[Effect]:
         """Yield the net change of each object. No code runs between the effects, so their order does not matter."""
         for shadow in list(self.shadows.values()):
             yield from shadow.effects()
+        for name, written in self.outside.class_writes.items():
+            yield from (("setclass", self.outside.origin(cls), name, value) for cls, value in written.items())
         for (read, name), value in self.slots.items():
             yield "setslot", read, name, None if value is MISSING else value
             if value is MISSING:  # set first, since it may have been empty to begin with

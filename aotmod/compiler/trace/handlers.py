@@ -6,6 +6,7 @@ import operator
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -144,6 +145,16 @@ def _call_module(r: Recording, module: object, /, *args: object, **kwargs: objec
     return r.vm.call(r.vm.call(getattr, module, runtime_api.PLAIN_CALL), *args, **kwargs)
 
 
+def _start_handle(r: Recording, handle: Any, hooks: object, *, extra_dict: object = None) -> None:
+    """Give a new hook an object as its id, so that no guard depends on how many hooks the process has had."""
+    if r.is_regional:
+        r.refuse("adds a hook")  # so that the child is inlined
+    key = object()
+    r.hook_ids[id(key)] = key
+    extras = [extra_dict] if isinstance(extra_dict, dict) else protocols.iterate(r.vm, extra_dict or ())
+    vars(handle).update(hooks_dict_ref=weakref.ref(hooks), id=key, extra_dict_ref=tuple(map(weakref.ref, extras)))
+
+
 def _backward_hook(r: Recording, *_: object) -> None:
     r.refuse("calls a module that has a backward hook", "Put the hook on the compiled layer itself.")
 
@@ -163,6 +174,7 @@ _HANDLERS: dict[int, Callable[..., object]] = {
     id(torch.func.jvp): functorch.jvp,
     id(torch.func.vjp): functorch.vjp,
     id(runtime_api.module_call): _call_module,
+    id(torch.utils.hooks.RemovableHandle.__init__): _start_handle,
     id(torch.Size): _make_size,
     id(round): _round,
     id(torch.device.__enter__): lambda r, device: r.settings.devices.append(device) or device,

@@ -25,6 +25,7 @@ from ...runtime.call.thread_state import current_state
 from ...runtime.chain.links import walk
 from ...runtime.run import graphs
 from ...runtime.source import SIZE_NAMES, evaluate, function_source, renumbered, run_source
+from ..python import closures
 from ..python.following import CannotFollow, Follower, InnerReads
 from ..python.handlers import printing
 from ..python.interpreter import POLYFILLS, Native
@@ -257,7 +258,8 @@ class _Replay:
     def __init__(self, r: Recording, traced: Traced) -> None:
         self.r, plan = r, traced.plan
         namespace = {**ACCESSOR_HELPERS, **effect_source.HELPERS, **SIZE_NAMES, "__name__": POLYFILLS}
-        namespace |= {name: Native(namespace[name]) for name in ("make", "builtin_base")}
+        namespace |= {name: Native(namespace[name]) for name in ("make", "builtin_base", "make_cell")}
+        namespace["make_function"] = Native(functools.partial(closures.define, r.vm))
         namespace |= {"fill": Native(self._fill), "share": Native(functools.partial(r.link, "share"))}
         namespace["make_wrapper"] = Native(functools.partial(subclasses.make, r))
         namespace["view_of"] = Native(lambda base, size, stride, offset: _view(r, base, offset, *size, *stride))

@@ -1,9 +1,13 @@
 """Generates the Python that replays a plan's writes and rebuilds its result."""
 
+import collections
+import functools
 import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from ...plan.paths import ACCESSORS, builtin_base
 from ...plan.recipes import Construct, Effect, Recipe
@@ -34,14 +38,20 @@ def fill(container: object, items: tuple[object, ...]) -> None:
         (base.update if isinstance(container, set) else base.extend)(container, items)
 
 
+def make_function(outer: Any, places: tuple[int, ...], cells: tuple[types.CellType, ...]) -> types.FunctionType:
+    """Create a function that ``outer`` defines. ``places`` lead to its code, through each code object's constants."""
+    code = functools.reduce(lambda code, place: code.co_consts[place], places, outer.__code__)
+    return types.FunctionType(code, outer.__globals__, closure=cells)
+
+
+def hook_id() -> int:
+    return torch.utils.hooks.RemovableHandle(collections.OrderedDict()).id
+
+
 HELPERS: dict[str, Any] = {helper.__name__: helper for helper in (make, fill, view_of, share, builtin_base)}
-HELPERS |= {
-    "weak": weakref.ref,
-    "bound": types.MethodType,
-    "say": output.say,
-    "text": output.text,
-    "with_freed_graph": torch_api.with_freed_graph,
-}
+HELPERS |= {"make_function": make_function, "hook_id": hook_id, "set_on_class": type.__setattr__}
+HELPERS |= {"make_cell": types.CellType, "make_method": types.MethodType, "make_partial": functools.partial}
+HELPERS |= {"weak": weakref.ref, "say": output.say, "text": output.text, "with_freed_graph": torch_api.with_freed_graph}
 HELPERS["make_wrapper"] = torch_api.make_wrapper
 
 # {0} is the object written to. The rest are the effect's values.
@@ -50,7 +60,7 @@ _EFFECTS = {
     "delitem": "del {0}[{1}]",
     "setslot": "object.__setattr__({0}, {1}, {2})",
     "delslot": "object.__delattr__({0}, {1})",
-    "setstate": "{0}.__setstate__({1})",
+    "setclass": "set_on_class({0}, {1}, {2})",
     "fill": "fill({0}, {1})",
     "say": "say({0}, {1}, {2}, {3}, {4})",
     "copy": "{0}.copy_({1})",
@@ -61,8 +71,6 @@ _CONSTRUCTS = {
     "size": "torch.Size({0})",
     "subtuple": "builtin_base({0}).__new__({0}, {1})",
     "weakref": "weak({0})",
-    "method": "bound({all})",
-    "partial": "partial(id)",
     "slice": "slice({all})",
     "text": "text({all})",
     "detach": "{0}.detach()",
@@ -73,6 +81,11 @@ _CONSTRUCTS = {
     "dict": "{{}}",
     "object": "make({all})",
     "wrapper": "make_wrapper({0}, {1}, {2}, {3}, dtype={4}, device={5})",
+    "cell": "make_cell()",
+    "function": "make_function({all})",
+    "method": "make_method({all})",
+    "partial": "make_partial({0}, *{1}, **dict({2}))",
+    "hook id": "hook_id()",
 }
 
 

@@ -57,6 +57,7 @@ def _kind(read: Read) -> str:
 def _invalidates(effect: Effect, stable: set[int]) -> bool:
     """Tell whether a write could change a cached read on each call. No read goes to ``.grad``, and a flag settles."""
     is_flag = effect.action == "setitem" and effect.values[1] in (Leaf("const", True), Leaf("const", None))
+    is_flag |= effect.action == "setclass" and getattr(effect.values[1], "kind", "") == "const"
     if is_flag or (effect.action == "setslot" and effect.values[0] == Leaf("const", "grad")):
         return False
     return isinstance(effect.target, Leaf) and effect.target.kind == "read" and effect.target.value in stable

@@ -180,7 +180,7 @@ def test_children_that_are_compiled_or_checkpointed():
     assert served(compiled) == LAYERS and len({t.data_ptr() for t in saved if len(t) == 64}) == 3  # each input alone
 
 
-def test_a_child_that_is_handed_a_closure_is_inlined():
+def test_a_child_that_is_handed_a_closure_is_traced_once():
     def around(model, x):
         for layer in model.layers:
             x = layer(x, lambda y: y * model.first.bias)
@@ -188,7 +188,7 @@ def test_a_child_that_is_handed_a_closure_is_inlined():
 
     compiled, eager = pair(Model(lambda layer, x, then: then(residual(layer, x)), around))
     same_training(compiled, eager, torch.randn(2, 4))
-    assert served(compiled) == [[]] and counts() == (1, 1)
+    assert served(compiled) == LAYERS and counts() == (1, 1)
 
 
 def test_an_error_in_a_later_segment_is_eagers(backend):

@@ -169,7 +169,7 @@ def _of_super(vm: Interpreter, proxy: Any, name: str) -> Any:
         cls = vm.class_of(obj)
     for base in _bases_after(vm, cls, after) if name != "__class__" else ():
         found = vm.lookup(base, name)  # on each class, since an override could appear on any
-        if name in vars(base):
+        if name in vars(base) or base in vm.outside.class_writes.get(name, ()):
             return vm.bind(found, MISSING if obj is cls else obj, cls)
     return _of_object(vm, proxy, name)
 
@@ -204,7 +204,11 @@ def _store(vm: Interpreter, obj: Any, name: str, *value: Any) -> None:
 
 @handlers.of(type.__setattr__, type.__delattr__)
 def _store_on_class(vm: Interpreter, cls: type, name: str, *value: Any) -> None:
-    vm.refuse(f"changes {cls.__name__}.{name}, and writes to a class are not replayed", "Keep it on an instance.")
+    """Set a class's plain attribute. Native code may look up a special name or a module's own field at any time."""
+    is_plain = paths.is_python_class(cls) and not name.startswith("__") and name not in vm.host.own_fields
+    if not (value and is_plain) or cls in vm.outside.opened or _is_data_descriptor(vm, vm.lookup(type(cls), name)):
+        vm.refuse(f"changes {cls.__name__}.{name} in a way that cannot be replayed", "Keep it on an instance.")
+    vm.overlay.store_on_class(cls, name, *value)
 
 
 @handlers.of(types.FunctionType.__get__, types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__)
@@ -262,6 +266,10 @@ def _get_field(vm: Interpreter, field: Any, obj: Any, cls: Any = None) -> Any:
         return _field_of_new(vm, field, vm.host.specialise(obj) if vm.host.is_symbol(obj) else obj)
     if owner in _HOLDERS or (owner is type and name in ("__mro__", "__name__", "__qualname__", "__module__")):
         return vm.outside.access(read, "field", name)
+    if owner is type and name == "__dict__":
+        if any(obj in written for written in vm.outside.class_writes.values()):
+            vm.refuse(f"reads the __dict__ of {obj.__name__}, which it has changed", "Use getattr.")
+        vm.outside.opened.add(obj)
     if owner is type:
         value = vm.outside.access(read, "getattr", name)
     else:

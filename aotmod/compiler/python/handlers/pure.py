@@ -4,6 +4,7 @@ import collections
 import functools
 import operator
 import os
+import pickle
 import re
 import sys
 import types
@@ -11,7 +12,7 @@ from typing import Any
 
 from ....plan import paths
 from ....plan.constants import is_constant
-from .. import protocols
+from .. import handlers, protocols
 from ..frames import PASS_TENSORS
 from ..interpreter import Handler, Interpreter
 from ..outside import BOUND_NATIVES, NATIVE_METHODS, is_value, owner_of
@@ -76,6 +77,15 @@ def call(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
         if forwarded:  # it may have taken the real object
             vm.frames.abort(error)
         raise
+
+
+@handlers.of(pickle.dumps)
+def _pickled(vm: Interpreter, obj: Any, *args: Any, **kwargs: Any) -> bytes:
+    """Pickle constants, or a dict or list of them, as a cache does to make a key."""
+    copy = _plain(vm, False, [], obj)
+    if not is_constant(paths.contents(copy) if type(copy) in (dict, list) else copy):
+        vm.refuse_call(pickle.dumps)
+    return call(pickle.dumps, vm, copy, *args, **kwargs)
 
 
 def _receiver(vm: Interpreter, owner: type, value: Any, plain: Any) -> Any:

@@ -1,7 +1,6 @@
 """Turns what a run returned and wrote into recipes: data that says how to rebuild it from a graph's outputs."""
 
 import collections
-import functools
 import types
 import weakref
 from typing import Any
@@ -12,6 +11,7 @@ from ....plan.constants import encode, is_constant
 from ....plan.paths import builtin_base, contents, lookup, raw_state, slot, slot_names
 from ....plan.recipes import Construct, Effect, Leaf, Recipe
 from ....runtime.call.describe import qualified_name
+from ...python import closures
 from ...python.overlay import MUTABLE
 from ...python.texts import GIVEN, Text
 from ...torch_api import symbolic
@@ -70,10 +70,14 @@ class Results:
             return leaf
         if issubclass(kind, torch.Tensor) and id(value) not in self.r.subclasses.wrappers:
             return self._tensor(value)
-        if (read := self.r.vm.outside.origin(value)) is not None:
+        if (read := (self.r.vm.cell_read if kind is types.CellType else self.r.vm.outside.origin)(value)) is not None:
             return Leaf("read", read)
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
+        if id(value) in self.r.hook_ids:
+            return self._keep(value, Construct("hook id", []))
+        if found := closures.taken_apart(value):
+            return self._new_callable(value, *found)
         if issubclass(kind, tuple) and not raw_state(value):
             items = self._construct("tuple", *tuple.__iter__(value))
             if kind is torch.Size:
@@ -83,12 +87,6 @@ class Results:
             return self._construct("slice", value.start, value.stop, value.step)
         if kind is weakref.ref:
             return self._construct("weakref", value())
-        if kind is types.MethodType:
-            return self._construct("method", value.__func__, value.__self__)
-        if kind is functools.partial:
-            self._recipes[id(value)] = (leaf := self._once(Construct("partial", []))), value
-            self.effects.append(self._effect("setstate", leaf, (value.func, value.args, value.keywords, vars(value))))
-            return leaf
         if builtin_base(kind) in (object, types.SimpleNamespace, *MUTABLE):
             return self._new_object(value)
         cause = f"returns or stores a {qualified_name(kind)}, which cannot be rebuilt"
@@ -110,6 +108,19 @@ class Results:
             self.effects.append(self._effect("setslot", leaf, name, value))
         if (gradient := self.r.autograd.gradients.get(id(tensor), (None, None))[1]) is not None:
             self.effects.append(self._effect("setslot", leaf, "grad", gradient))
+        return leaf
+
+    def _keep(self, value: object, recipe: Recipe) -> Leaf:
+        """Have each call make an object once. Making its parts may already have led back to it."""
+        if id(value) not in self._recipes:
+            self._recipes[id(value)] = self._once(recipe), value
+        return self._recipes[id(value)][0]
+
+    def _new_callable(self, value: object, parts: tuple[object, ...], fields: dict[str, object]) -> Recipe:
+        self._recipe(parts)  # a tensor that is used twice is made first, and so ahead of this
+        leaf = self._keep(value, self._construct(type(value).__name__, *parts))
+        for name, item in fields.items():
+            self.effects.append(self._effect("setslot", leaf, name, item))
         return leaf
 
     def _new_object(self, value: object) -> Recipe:

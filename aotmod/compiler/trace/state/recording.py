@@ -49,6 +49,7 @@ class Recording:
         self.symbols = self.shapes.symbols
         self.inputs: dict[Any, Input] = {}  # by read, or by the Python that makes a tensor of a scalar
         self.attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}  # the `__dict__` of new tensors, by id
+        self.hook_ids: dict[int, object] = {}  # by id: the objects that replace the numbers of new hooks
         self.tapes = [Tape()]  # the whole call's, then those of the functions and loop bodies that are running
         self.segments, self.saves = Segments(), Saves()
         self.autograd, self.aliases, self.values = AutogradState(), AliasState(), ValueState()
