@@ -210,3 +210,14 @@ def test_the_margin_loss_counts_only_the_labels(reduction, labels):
     loss, labels = torch.nn.MultiLabelMarginLoss(reduction=reduction), torch.tensor(labels)
     same_training(compile(loss), loss, torch.randn(labels.shape, requires_grad=True), labels)
     assert counts() == (1, 1)
+
+
+def test_a_new_argument_does_not_specialise_a_length_that_changes():
+    def masked(tokens, mask=None):
+        return tokens * 2 if mask is None else tokens * mask
+
+    compiled = compile(masked, backend="aten")
+    for length, masks in (3, 0), (4, 0), (5, 1), (6, 1):
+        given = torch.randn(1 + masks, 2, length)
+        close(compiled(*given), masked(*given))
+    assert counts() == (3, 3)

@@ -59,6 +59,7 @@ class Shapes:
         self.outside_graph: dict[sympy.Symbol, str] = {}  # these may only pick a slot or be written back
         self._possible_indices: dict[int, set[str]] = collections.defaultdict(set)  # the layer's own ints, by value
         self._alike: dict[tuple[str, int], torch.SymInt] = {}  # by the path without its indices, and the value
+        self._changed_sizes: set[int] = set()  # of the arguments that have been read
         self._in_child = False
         self._guards_placed = 0
         self._loops: dict[sympy.Symbol, Place] = {}
@@ -159,8 +160,12 @@ class Shapes:
             if allowed and changed and is_argument and not self.choices.changing:
                 self.choices.changing = True
                 self.frames.abort(Restart())
-            # Where one size changes others soon do: the batch after the length. The last is mostly a width.
-            expected = self.choices.changing and dim < rank - 1 and not isinstance(tensor, torch.nn.Parameter)
+            if changed and is_argument:
+                self._changed_sizes.add(size)
+            # Where one size changes others soon do: the batch after the length. The last is mostly a width, but a new
+            # argument, such as a mask, would otherwise specialise the length that it ends in.
+            is_length = dim < rank - 1 or (size in self._changed_sizes and name not in self.history.seen)
+            expected = self.choices.changing and is_length and not isinstance(tensor, torch.nn.Parameter)
             if allowed and size > 1 and (changed or (is_argument and (self.history.dynamic or expected))):
                 sizes[dim] = self._symbol(name, size, SymbolSource(read, "size", dim))
 
