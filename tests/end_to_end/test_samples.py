@@ -28,12 +28,8 @@ RUN_EAGERLY = {
     nn.functional.multi_head_attention_forward nn.functional.rrelu
     nn.functional.scaled_dot_product_attention normal normal.in_place normal.number_mean rand_like
     randint randint_like randn randn_like uniform""".split(),
-    # They share a Python helper that aotmod cannot trace.
-    *"""masked.amax masked.amin masked.argmax masked.argmin masked.cumprod masked.cumsum masked.log_softmax
-    masked.logaddexp masked.logsumexp masked.mean masked.median masked.norm masked.normalize masked.prod
-    masked.softmax masked.softmin masked.std masked.sum masked.var""".split(),
     # An unknown native function or argument, a size that depends on values, or a view that cannot be rebuilt.
-    *"""geqrf histogram histogramdd index_fill nn.functional.linear_cross_entropy.chunked
+    *"""histogramdd index_fill nn.functional.linear_cross_entropy.chunked
     nn.functional.linear_cross_entropy.chunked_none view_as_complex""".split(),
 }
 

@@ -37,7 +37,7 @@ FOR_EACH = {
 }
 set_grad_enabled = _C._set_grad_enabled
 
-_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional")
+_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
 _OPERATOR_MODULES = (_C._nn, _C._linalg, _C._fft, _C._special)
 _NOT_OPERATORS = re.compile(
     r"__new__|from_numpy|frombuffer|from_file|_(cufft|functionalize|enable|disable|sync|print|to_func).*"

@@ -108,6 +108,11 @@ def gradient_for(output: torch.Tensor) -> torch.Tensor:
     return torch.empty(output.shape, dtype=output.dtype, device=output.device, memory_format=layout)
 
 
+def only_lacks_kernel(error: Exception) -> bool:
+    """Tell whether the error is for an ATen operator that updates nothing, and has no fake kernel."""
+    return isinstance(error, NO_KERNEL) and error.func.namespace == "aten" and not error.func._schema.is_mutable
+
+
 def is_constant(fake: Any) -> bool:
     return fake.constant is not None
 

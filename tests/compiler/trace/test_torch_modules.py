@@ -127,3 +127,36 @@ def test_a_hessian_for_each_point():
     close(compiled(x), function(x))
     close(gradients(compiled(x), layer), gradients(function(x), layer))
     assert counts()[0] == 1
+
+
+def test_masked_reductions_are_fused():
+    def pool(x, mask):
+        return torch.masked.mean(x, 1, mask=mask), torch.masked.softmax(x, 1, mask=mask)
+
+    compiled = compile(pool)
+    same_training(compiled, pool, torch.randn(3, 6, requires_grad=True), ~padding(6, 2, 4))
+    assert counts() == (1, 1) and is_fused(compiled)
+
+
+def test_an_operator_of_torch_with_no_fake_kernel_runs_between_two_graphs():
+    def entropy(x):
+        density = torch.histogram(x.tanh(), 4).hist / len(x)
+        return -(density * density.clamp(min=1e-9).log()).sum()
+
+    compiled = compile(entropy, backend="aten")
+    for x in torch.randn(3, 9):
+        close(compiled(x), entropy(x))
+    assert counts()[0] == 1
+
+
+@torch.no_grad()
+def test_an_eager_operator_runs_under_the_autocast_around_it():
+    layer = nn.RNN(4, 3)
+
+    def encode(x):
+        with torch.autocast("cpu"):
+            return layer(rnn.pack_padded_sequence(x, [5, 2]))[0].data
+
+    x = torch.randn(5, 2, 4)
+    close(compile(encode, backend="aten")(x), encode(x), 0)
+    assert counts()[0] == 1

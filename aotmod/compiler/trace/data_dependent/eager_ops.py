@@ -1,7 +1,7 @@
 """Traces eager operators: those that no graph can hold, and that run in a link between two segments.
 
-They are operators whose results have unbacked sizes, operators that take a volatile float or packed weights, and the
-recurrent layers that a trace would unroll.
+They are operators whose results have unbacked sizes or no fake kernel, operators that take a volatile float or packed
+weights, and the recurrent layers that a trace would unroll.
 """
 
 import re
@@ -132,10 +132,14 @@ def _is_known(size: int | torch.SymInt | None) -> bool:
 def _is_new(result: object, given: Tensors) -> bool:
     """Tell whether a result is a tensor, or a sequence of them, with memory of its own."""
     parts: Sequence[Any] = result if isinstance(result, (tuple, list)) else [result]
-    if not parts or not all(torch.is_tensor(part) and part.layout is torch.strided for part in parts):
+    if not parts or not all(torch.is_tensor(part) and _is_dense(part) for part in parts):
         return False
     taken = {runtime_api.storage_id(tensor) for tensor in given}
     return taken.isdisjoint(map(runtime_api.storage_id, parts))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _link(
@@ -150,6 +154,10 @@ def _link(
         r.refuse(f"passes a {error.args[0].__name__} to {name_of(function)}, which runs outside the graph")
     if r.grad_mode and not torch.is_grad_enabled():  # a link runs in the grad mode of the whole call
         expression = f"torch.no_grad()(lambda: {expression})()"
+    if {torch.is_autocast_enabled, torch.get_autocast_dtype} & set(settings.differing(r)):  # and under its autocast
+        for kind in sorted({tensor.device.type for tensor in tensors_in(source.operands)}):
+            autocast = f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}, {torch.is_autocast_enabled(kind)})"
+            expression = f"{autocast}(lambda: {expression})()"
     outputs = [r.symbols.dense(size, order, t.dtype, t.device) for t, (size, order) in zip(templates, layouts)]
     if differentiable := [index for index, template in enumerate(templates) if template.requires_grad]:
         with r.symbols.faking():

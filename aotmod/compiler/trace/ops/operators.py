@@ -379,6 +379,8 @@ def run(r: Recording, function: Callable[..., _T], args: tuple[object, ...], kwa
     except (*fakes.READS_VALUE, fakes.SIZED_BY_VALUE):
         raise
     except Exception as error:
+        if fakes.only_lacks_kernel(error) and eager_ops.name_of(function) and r.can_link():
+            raise fakes.SIZED_BY_VALUE(*error.args) from None  # so that it becomes an eager operator
         rules = runtime_api.operator_rules(function) if isinstance(function, runtime_api.OPERATOR_TYPES) else None
         if isinstance(error, fakes.NO_KERNEL) or (rules and not rules[0].startswith("aten::") and not rules[1][0]):
             r.refuse(f"calls {function}, which has no fake kernel", REGISTER)
