@@ -11,13 +11,15 @@ from torch import nn
 
 from ..plan.constants import is_constant
 from ..plan.paths import MODULE_STORES, raw_state
+from .torch_api import is_wrapper
 
 _SKIPPED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def walk(value: Any, path: str, seen: dict[int, Any], into_modules: bool = True) -> Iterator[tuple[str, Any]]:
     """Yield the path and value of each tensor and constant inside a value, and the class name of everything else."""
-    is_leaf = is_constant(value) or isinstance(value, (torch.Tensor, enum.Enum))
+    is_tensor = isinstance(value, torch.Tensor) and not is_wrapper(value)  # a wrapper's values are in its attributes
+    is_leaf = is_tensor or is_constant(value) or isinstance(value, enum.Enum)
     if is_leaf or (not into_modules and isinstance(value, nn.Module)):
         yield path, value
     elif id(value) not in seen and not isinstance(value, _SKIPPED):

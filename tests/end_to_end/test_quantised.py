@@ -59,8 +59,25 @@ class Adapted(nn.Module):
 def test_adapters_train_on_top_of_frozen_quantised_layers(form):
     plain, x = nn.Sequential(*map(Adapted, quantised(form))), torch.randn(12, 96)
     model = compile(plain)
-    close(gradients(model(x), model), gradients(plain(x), plain))
-    assert counts()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = model(x)
+    close(gradients(result, model), gradients(plain(x), plain))
+    assert {t.dtype for t in saved if t.numel() == 96 * 96} == {torch.int8} and not aten_calls(model)
+
+
+def test_packed_int4_has_no_derivative_and_says_so():
+    plain, x = quantised("packed int4"), torch.randn(3, 96, requires_grad=True)
+    with pytest.warns(aotmod.EagerFallbackWarning, match=r"no derivative(?s:.*)no_grad"):
+        close(aotmod.compile(plain, backend="aten")(x), plain(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_verify_looks_inside_quantised_weights(dtype):
+    for form in ("int8", "packed int4"):
+        report = aotmod.verify(compile(quantised(form, dtype, depth=1)), torch.randn(3, 96).to(dtype))
+        assert report and not report.eager_calls
 
 
 def test_a_quantised_model_is_saved_and_loaded(tmp_path):

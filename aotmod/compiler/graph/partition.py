@@ -126,8 +126,12 @@ class _Cut:
         self._overwritten = {joint.first + index for index in (*computation.mutated, *computation.unsaved)}
         self._saved_by_eager: set[int] = set()
         self._unfused_forward, self._unfused_backward = set(self._outputs), set[int]()  # these must be in memory
+        # Bytes, and what is made of them elementwise. Products dequantise a weight as they read it.
+        self._from_bytes = {i for i, kind in enumerate(joint.types) if getattr(kind, "dtype", "").endswith("int8")}
         for index, node in joint.nodes.items():
             sources = {self._roots[used] for used in joint.operands[index]}
+            if _is_elementwise(node) and not self._from_bytes.isdisjoint(sources):
+                self._from_bytes.add(index)
             if index in backward:
                 self._saved_by_eager |= sources
             if self._roots[index] == index and not _is_elementwise(node):
@@ -144,7 +148,7 @@ class _Cut:
             return False
         if "recompute" in node.tags:
             return True
-        is_cheap = index not in self._unfused_backward or self._only_scales(index)
+        is_cheap = index not in self._unfused_backward or index in self._from_bytes or self._only_scales(index)
         return None if _is_elementwise(node) and is_cheap else False
 
     def _only_scales(self, index: int) -> bool:

@@ -119,7 +119,8 @@ def _wrappers_in(r: Recording, *values: Any) -> Tensors:
 
 
 def _named(r: Recording, wrapper: torch.Tensor, read: int | None) -> str:
-    kind = f"a {r.subclasses.wrappers[id(wrapper)].cls.__name__}"
+    name = r.subclasses.wrappers[id(wrapper)].cls.__name__
+    kind = f"{'an' if name[0] in 'AEIO' else 'a'} {name}"
     return kind if read is None else f"{r.vm.reads.label(read)}, {kind}"
 
 

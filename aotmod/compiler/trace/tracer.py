@@ -1,6 +1,7 @@
 """Makes a plan from one call, in as many attempts as it takes."""
 
 import dis
+import re
 import traceback
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ from .tensor_host import TensorHost
 
 _BUGS = AssertionError, AttributeError, LookupError, NameError, StopIteration, TypeError
 _REPAIR = "Move it out of the compiled code. To see what stopped the trace, set the aotmod logger to DEBUG."
+_NO_DERIVATIVE = re.compile(r"derivative for aten::(\w+) is not implemented")
 _OWN_CODE = "aotmod.compiler.trace", "aotmod.compiler.graph"  # compiler/python raises the user's errors
 
 
@@ -113,7 +115,11 @@ def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
         fallback = failure.fallback
     else:
         place = attempt.r.replay_places[-1] if attempt.r.replay_places else None
-        fallback = attempt.r.frames.fallback(_cause(failure), _REPAIR, place, failure)
+        cause, repair = _cause(failure), _REPAIR
+        if underived := _NO_DERIVATIVE.match(str(failure)):  # eager would raise only in a backward
+            cause, repair = f"calls {underived[1]}, which has no derivative", "Call it under torch.no_grad()."
+        fallback = attempt.r.frames.fallback(cause, repair, place, failure)
     if (blame := attempt.r.subclasses.blame) and blame.failure is failure:
-        return Fallback(f"uses {blame.wrapper}, whose code {fallback.cause}", blame.repair, *blame.place)
+        cause = f"uses {blame.wrapper}, whose code {fallback.cause}"
+        return attempt.r.frames.fallback(cause, blame.repair, blame.place, failure)
     return fallback

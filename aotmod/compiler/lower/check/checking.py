@@ -1,5 +1,6 @@
 """Checks a build, forward and backward, against its graph as ATen runs it."""
 
+import ctypes
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from ....plan.builds import NO_ROOM, TOO_LARGE, Build, Verdict
 from ....plan.errors import log, summary
 from ....plan.ir import Argument, Computation, Graph
 from ....runtime import torch_api
+from ....runtime.native.target import address_of
 from ....runtime.run import graphs
 from ....runtime.run.autograd import differentiable
 from ....runtime.run.executable import load_programs
@@ -24,6 +26,7 @@ from .trials import Trial, Trials, is_inexact, widened
 
 SECONDS = 3  # after this long, no further trial of a graph begins
 MAX_COPIED = 1 << 30  # bytes: of the tensors that a graph updates, and of all its inputs when they are made float64
+MIN_TRIMMED = 1 << 20  # bytes of inputs
 
 _WIDER = {"float16": "float64", "bfloat16": "float64", "float32": "float64", "complex64": "complex128"}
 
@@ -51,8 +54,16 @@ def check(build: Build, graph: Graph, inputs: Sequence[object]) -> Verdict:
     start = time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
         obstacle = pool.submit(_first_obstacle, subjects).result()
+    if sum(each.nbytes for each in inputs if isinstance(each, torch.Tensor)) > MIN_TRIMMED:
+        _trim_heap()
     log.info("checking took %.2f s", time.perf_counter() - start)
     return Verdict("unchecked", obstacle) if obstacle else Verdict("agrees")
+
+
+def _trim_heap() -> None:
+    """Give back the memory of a check's copies of the weights, which glibc would keep."""
+    if address := address_of("malloc_trim"):
+        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(address)(0)
 
 
 def _first_obstacle(subjects: "list[_Subject]") -> str:
