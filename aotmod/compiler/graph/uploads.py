@@ -14,7 +14,7 @@ import torch
 from ...plan.ir import Computation, Graph, Node, TensorSpec, TensorType, Type
 from ...plan.plans import Link, Plan
 from ...runtime.chain.bound_links import BoundLink, renumbered, with_results
-from ...runtime.chain.links import ALIASES
+from ...runtime.chain.links import ALIASES, LOOP
 from ...runtime.run import graphs
 from ...runtime.run.inductor_wrapper import ALIGNMENT
 from . import half_precision
@@ -220,7 +220,7 @@ def take_out_host_work(plan: Plan, computations: dict[str, Computation]) -> None
     splits = {key: parts for key, computation in computations.items() if (parts := split(computation))}
     # A backward may read what such a segment has saved, so no update on the host may be moved ahead of it.
     saves_on_host = any(c.differentiable and not c.stays_on_gpu() for k, c in computations.items() if k not in splits)
-    if splits and not saves_on_host:
+    if splits and not saves_on_host and all(link.operation != LOOP for link in plan.links):
         if not plan.links:  # the host's updates now come ahead of the GPU's work
             plan.at_risk = plan.mutated_slots()
         plan.links, plan.build = _Rewriter(plan, computations, splits).links(), ""

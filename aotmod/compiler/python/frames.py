@@ -73,6 +73,10 @@ class Frames:
         """Return the innermost rewritten frame."""
         return next((frame for frame, _ in _lines()), None)
 
+    def stack(self) -> list[types.FrameType]:
+        """Return the rewritten frames, from the innermost outwards."""
+        return [frame for frame, _ in _lines()]
+
     def is_users(self, frame: types.FrameType | None) -> bool:
         if frame is None or frame.f_code.co_filename == "<string>" and frame.f_code.co_name.startswith("__"):
             return False  # a method that `dataclasses` generated
@@ -98,6 +102,10 @@ class Frames:
     def note_loop(self) -> None:
         if self.is_users(self.frame()):
             self.last_loop = self.loop() or self.last_loop
+
+    def note_while(self) -> None:
+        if self.is_users(self.frame()):
+            self.last_loop = self.place()
 
     def library_call(self) -> str:
         """Return the name of the library function that the user's line is inside, or an empty string."""

@@ -36,9 +36,20 @@ class Host:
         """Return the result of a call of a Python function without running it, or MISSING to have it run."""
         return MISSING
 
-    def iterations(self, iterable: object) -> Iterator[Any] | None:
+    def iterations(self, iterable: object, can_break: bool) -> Iterator[Any] | None:
         """Return the iterator that a ``for`` statement gets instead, if its body need not run for every item."""
         return None
+
+    def comprehension(self, iterable: object) -> Iterator[Any] | None:
+        """Do the same for any other iteration, such as a comprehension's."""
+        return None
+
+    def collect(self, items: list[Any], item: object) -> None:
+        """Append to the list that a comprehension or a display is making."""
+        items.append(item)
+
+    def begin_round(self, is_while: bool) -> None:
+        """Note that the innermost frame, which is no generator, is at the head of a loop."""
 
     def before_use(self, container: object) -> None:
         """Note that native code is about to look into the container."""

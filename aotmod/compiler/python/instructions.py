@@ -65,13 +65,22 @@ class Instructions:
         return protocols.iterate(self.vm, value)
 
     def loop(self, value: Any) -> Any:
+        """Start a comprehension, or a ``for`` statement in a generator."""
         self.vm.frames.note_loop()
-        return self.iterate(value)
+        return self.vm.host.comprehension(value) or self.iterate(value)
 
-    def repeat(self, value: Any) -> Any:
+    def repeat(self, value: Any, can_break: bool) -> Any:
         """Start a ``for`` statement, whose iterations the host may take over."""
         self.vm.frames.note_loop()
-        return self.vm.host.iterations(value) or self.iterate(value)
+        return self.vm.host.iterations(value, can_break) or self.iterate(value)
+
+    def begin_round(self, is_while: bool) -> None:
+        if is_while:
+            self.vm.frames.note_while()
+        self.vm.host.begin_round(is_while)
+
+    def list_append(self, item: Any, made: list[Any]) -> None:
+        self.vm.host.collect(made, item)
 
     def identical(self, left: Any, right: Any, negated: int) -> bool:
         return self.vm.outside.are_same(left, right) is not bool(negated)

@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-from bytecode import UNSET, Bytecode, FreeVar, Instr
+from bytecode import UNSET, Bytecode, FreeVar, Instr, Label
 
 HOOK = "<hook>"
 NULL = object()  # in place of the C null beside a callee, which a tuple cannot hold
@@ -25,7 +25,7 @@ _HARMLESS = frozenset(
     """BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_TUPLE CHECK_EXC_MATCH CLEANUP_THROW COPY
     COPY_FREE_VARS DELETE_FAST DUP_TOP DUP_TOP_TWO END_FOR END_SEND FOR_ITER GEN_START INTRINSIC_LIST_TO_TUPLE
     INTRINSIC_STOPITERATION_ERROR JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD
-    JUMP_IF_NOT_EXC_MATCH LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST LOAD_FAST
+    JUMP_IF_NOT_EXC_MATCH LIST_TO_TUPLE LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_CONST LOAD_FAST
     LOAD_FAST_AND_CLEAR LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST MAKE_CELL MAKE_FUNCTION MATCH_MAPPING MATCH_SEQUENCE NOP
     POP_BLOCK POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE
     POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP PUSH_EXC_INFO RERAISE RESUME
@@ -81,11 +81,15 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     items: list[Any] = []
     keywords: tuple[str, ...] = ()
+    heads = () if code.co_flags & inspect.CO_GENERATOR else _loop_heads(list(program))
     for position, item in enumerate(original := list(program)):
+        if isinstance(item, Instr) and position in heads:
+            hook = _hook("begin_round", 0, item.name != "FOR_ITER", result=False)
+            items += (Instr(*parts, location=item.location) for parts in hook)
         if not isinstance(item, Instr):
             items.append(item)
-        elif item.name == "GET_ITER" and _starts_statement(code, original[position + 1 :]):
-            items += [*(Instr(*parts, location=item.location) for parts in _hook("repeat", 1)), item]
+        elif item.name == "GET_ITER" and (body := _statement_body(code, original[position + 1 :])):
+            items += [*(Instr(*parts, location=item.location) for parts in _hook("repeat", 1, _can_break(body))), item]
         elif item.name == "PUSH_NULL" and _first_instruction(original[position + 1 : position + 8]) == "FOR_ITER":
             items.append(item)  # from 3.15 a loop keeps an index or a null beside its iterator
         elif item.name == "KW_NAMES":
@@ -101,19 +105,39 @@ def _first_instruction(items: list[Any]) -> str:
     return next((item.name for item in items if isinstance(item, Instr)), "")
 
 
-def _starts_statement(code: types.CodeType, rest: list[Any]) -> bool:
-    """Tell whether a ``for`` statement follows, whose iterations can change only variables and objects.
+def _loop_heads(items: list[Any]) -> set[int]:
+    """Return the positions of the instructions that a backward jump leads to."""
+    labels, heads = {}, set()
+    for position, item in enumerate(items):
+        if isinstance(item, Label):
+            labels[item] = position
+        elif isinstance(item, Instr) and isinstance(item.arg, Label) and item.arg in labels:
+            heads.add(next(at for at in range(labels[item.arg], position + 1) if isinstance(items[at], Instr)))
+    return heads
+
+
+def _can_break(body: list[Any]) -> bool:
+    """Tell whether a ``for`` statement's body returns, or jumps out of it."""
+    inside = {item for item in body if isinstance(item, Label)}
+    leaves = lambda item: item.name.startswith("RETURN") or (item.has_jump() and item.arg not in inside)
+    return any(map(leaves, [item for item in body if isinstance(item, Instr)][1:]))
+
+
+def _statement_body(code: types.CodeType, rest: list[Any]) -> list[Any]:
+    """Return the ``for`` statement that follows, if any. Its iterations can change only variables and objects.
 
     A comprehension also fills a container on the stack, and a generator yields to another frame.
     """
     labels = list(itertools.takewhile(lambda item: not isinstance(item, Instr), rest))
     first = rest[len(labels)]
     if first.name != "FOR_ITER" or code.co_flags & inspect.CO_GENERATOR or code.co_name.startswith("<"):
-        return False
-    body = [item for item in itertools.takewhile(lambda item: item is not first.arg, rest) if isinstance(item, Instr)]
-    fills = (pair for pair in itertools.pairwise(body) if pair[0].name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"))
+        return []
+    body = list(itertools.takewhile(lambda item: item is not first.arg, rest))
+    pairs = itertools.pairwise(item for item in body if isinstance(item, Instr))
+    fills = (pair for pair in pairs if pair[0].name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"))
     depth = 3 if _VERSION >= (3, 15) else 2  # of the container that a comprehension with one loop fills
-    return not any(fill.arg > depth or any(after.arg is label for label in labels) for fill, after in fills)  # type: ignore[operator]
+    is_filling = any(fill.arg > depth or any(after.arg is label for label in labels) for fill, after in fills)  # type: ignore[operator]
+    return [] if is_filling else body
 
 
 def rewrite(code: types.CodeType) -> types.CodeType:
@@ -193,11 +217,11 @@ def _operator_rule(name: str, arg: Any) -> _Code | None:
 
 
 def _display_rule(name: str, arg: Any) -> _Code | None:
-    """Hook dict and set displays, which hash their items, and f-strings, which format theirs."""
+    """Hook dict and set displays, which hash their items, f-strings, which format theirs, and list comprehensions."""
     match name:
         case "BUILD_MAP" | "BUILD_SET" | "BUILD_STRING":
             return _hook(name.lower(), arg * (2 if name == "BUILD_MAP" else 1))
-        case "MAP_ADD" | "SET_ADD" | "DICT_UPDATE" | "SET_UPDATE":
+        case "LIST_APPEND" | "MAP_ADD" | "SET_ADD" | "DICT_UPDATE" | "SET_UPDATE":
             count = 2 if name == "MAP_ADD" else 1
             return [*_reach(arg + count), *_hook(name.lower(), count + 1, result=False)]
         case "FORMAT_VALUE":

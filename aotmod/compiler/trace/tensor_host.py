@@ -19,7 +19,7 @@ from ..torch_api import callees, fakes, symbolic
 from ..torch_api.fakes import is_fake
 from . import handlers, subclasses
 from .autograd import leaves
-from .loops import for_loops, lazy_sequences
+from .loops import for_loops, lazy_sequences, while_loops
 from .ops import operators
 from .regional import RegionalTracer, TraceChild
 from .state import inputs, scalars
@@ -84,8 +84,18 @@ class TensorHost(Host):
             return MISSING
         return self.children.call(function, args[0], args[1:], kwargs)
 
-    def iterations(self, iterable: object) -> Iterator[object] | None:
-        return for_loops.roll(self.r, iterable)
+    def iterations(self, iterable: object, can_break: bool) -> Iterator[object] | None:
+        return while_loops.iterations(self.r, iterable, can_break)
+
+    def comprehension(self, iterable: object) -> Iterator[object] | None:
+        return for_loops.roll(self.r, iterable, collects=True)
+
+    def collect(self, items: list[Any], item: object) -> None:
+        self.r.loops.collected = items
+        self.r.loops.lists.get(id(items), items).append(item)
+
+    def begin_round(self, is_while: bool) -> None:
+        while_loops.begin_round(self.r, is_while)
 
     def before_use(self, container: object) -> None:
         if stacked_list := self.r.loops.lists.get(id(container)):
@@ -189,7 +199,7 @@ class TensorHost(Host):
         return (subclasses if id(proxy) in self.r.subclasses.wrappers else leaves).field(self.r, proxy, name, *value)
 
     def handler(self, callee: object) -> Handler | None:
-        return handlers.find(self.r, callee)
+        return while_loops.handler(self.r, callee) or handlers.find(self.r, callee)
 
 
 def _is_state(reads: Reads, read: int) -> bool:

@@ -15,7 +15,7 @@ from ..run.cuda.replay import Replayer
 from ..run.executable import Executable
 from ..run.graphs import Kernels
 from ..source import SIZE_NAMES, renumbered
-from . import links
+from . import links, while_loop
 from .bound_links import BoundLink, joined, with_results
 from .cuda_regions import CudaRegions
 from .speculation import Speculation, undoing
@@ -107,13 +107,22 @@ class Chain:
             if segment and (updated := self._segments[segment].build.computation.updated):
                 bump = Link(links.BUMP, [link.slots[place] for place in updated])
                 bound.append(BoundLink(bump, kernels=links.kernels_of(bump)))
+        natively = any(build.makes_kernels for build in self.builds)
+        if has_loops := any(link.operation == links.LOOP for link in chained):
+            bound = while_loop.folded(bound, natively, self._schedules())
         on_gpu = {segment.key: each.build.computation for segment, each in self._segments.items() if each.replayers}
         is_whole_call = kernels_of == self._in_its_mode and chained is self._plan.links
         if on_gpu and is_whole_call and chained[0].results is not None:
             regions = CudaRegions(bound, on_gpu)
             self._regions = regions.replayers
             return joined(regions.bound, True, inputs)
-        return joined(bound, natively=any(build.makes_kernels for build in self.builds))
+        return joined(bound, natively, inputs if has_loops else None)
+
+    def _schedules(self) -> list[Kernels]:
+        """Return the kernels that are a native schedule and nothing more."""
+        return [
+            each.run for each in self._segments.values() if each.is_native and not each.build.computation.differentiable
+        ]
 
     def _choosing(self, segment: CompiledSegment, kernels_of: Callable[[Executable], Kernels]) -> Kernels:
         """Return kernels that pick a build on each call, since guards on unbacked sizes cannot be checked sooner."""

@@ -78,6 +78,7 @@ def _view(given: list[Any]) -> tuple[torch.Tensor]:
 
 FLAGS = {"require": True, "freeze": False}  # the operations that set `requires_grad`
 ALIASES = ("view", "detach", "data")  # each gives a tensor in the memory of its first operand
+LOOP, AGAIN = "loop", "again"  # the links between these two are repeated: see while_loop.py
 BUMP = "bump"  # bumps version counters after each segment that updates its inputs; never stored
 _OPERATIONS: dict[str, Kernels] = {
     **{name: functools.partial(_set_flag, flag) for name, flag in FLAGS.items()},
@@ -88,6 +89,7 @@ _OPERATIONS: dict[str, Kernels] = {
     "copy": lambda given: (given[0].copy_(given[1]),),
     "share": lambda given: (share(*given),),
     "return": tuple,
+    LOOP: tuple,
     BUMP: _bump,
 }
 NAMES = {  # what the source of a link may name
@@ -99,6 +101,8 @@ NAMES = {  # what the source of a link may name
 def kernels_of(link: Link) -> Kernels:
     if link.operation in _OPERATIONS:
         return _OPERATIONS[link.operation]
+    if link.operation == AGAIN:
+        return lambda given: given[: link.results]
     return _python(link.operation, link.source, link.place)
 
 

@@ -121,6 +121,7 @@ PyMODINIT_FUNC PyInit_aotmod_support() {
                                   {"inline_cache", PyCFunction(aotmod::inline_cache), METH_FASTCALL, nullptr},
                                   {"run_links", PyCFunction(aotmod::run_links), METH_FASTCALL, nullptr},
                                   {"run_loop", PyCFunction(aotmod::run_loop), METH_FASTCALL, nullptr},
+                                  {"run_while", PyCFunction(aotmod::run_while), METH_FASTCALL, nullptr},
                                   {"take_over_call", PyCFunction(aotmod::take_over_call), METH_FASTCALL, nullptr},
                                   {"bernoulli", PyCFunction(aotmod::bernoulli), METH_FASTCALL, nullptr},
                                   {"overlap", PyCFunction(aotmod::overlap), METH_FASTCALL, nullptr},

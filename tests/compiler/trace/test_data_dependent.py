@@ -182,7 +182,7 @@ def test_past_the_limit_on_branches_the_children_stay_compiled_and_one_warning_n
 
         def forward(self, x, budget):
             while budget > 0:
-                x, budget = self.step(x), budget - 1
+                x, budget = self.step(torch.cat([x, x[:1]])), budget - 1  # it grows, so the loop is unrolled
             return x
 
     monkeypatch.setattr(callee, "MAX_BRANCHES", 3)

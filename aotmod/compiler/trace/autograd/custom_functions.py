@@ -65,7 +65,7 @@ class CustomCall:
         self._context.needs_input_grad, self._is_tracked = needs_grad, any(map(_needs_grad, inputs))
         with self.r.symbols.faking():
             outputs = list(_Bridge.apply(self._record_forward, self._record_backward, *inputs))
-        self.r.record(self._replay, (Replay, *inputs), {}, outputs, inner=self._tapes)
+        self.r.record(self, (Replay, *inputs), {}, outputs, inner=self._tapes)
         return outputs
 
     def _record_forward(self, ctx: FunctionCtx) -> Tensors:
@@ -103,7 +103,13 @@ class CustomCall:
         self._backwards[tuple(gradient is None for gradient in gradients)] = tape, (*saved, *gradients), results
         return results
 
-    def _replay(self, replay: Replay, *inputs: torch.Tensor) -> Tensors:
+    @property
+    def work(self) -> tuple[object, ...]:
+        """Return what must be alike in two calls that do the same."""
+        backwards = [([e.work for e in tape.entries], *rest) for tape, *rest in self._backwards.values()]
+        return [entry.work for entry in self._tape.entries], self._outputs, self._marks, self._materialize, backwards
+
+    def __call__(self, replay: Replay, *inputs: torch.Tensor) -> Tensors:
         def forward(ctx: FunctionCtx) -> Tensors:
             self._mark(ctx, *replay.run(self._tape, self._marks))
             return replay.value(self._outputs)

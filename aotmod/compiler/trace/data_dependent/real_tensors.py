@@ -20,6 +20,7 @@ from ..state.recording import Recording
 from ..state.scalars import value_of
 from ..state.segments import PendingLink, Segment
 from ..state.tape import Replay, Tape, tensors_in
+from . import real_loops
 
 SHARED_BYTES = 1 << 20  # a larger parameter is copied only if it is seen to be updated
 
@@ -57,8 +58,11 @@ def real(r: Recording, values: object) -> Any:
             state.replay.bind([entry.fake], [tensor])
             state.bound.add(source)
     with running(r):
-        for item in r.segments.list[state.done :]:
-            _run(r, state, item)
+        for items in real_loops.grouped(r.segments.list[state.done :]):
+            if items[1:]:
+                real_loops.RealLoops(r, functools.partial(_run, r)).repeat(state.replay, items)
+            else:
+                _run(r, state.replay, *items)
         state.done = len(r.segments.list)
         return state.replay.value(values)
 
@@ -79,8 +83,7 @@ def running(r: Recording) -> Iterator[None]:
         r.frames.abort(error)
 
 
-def _run(r: Recording, state: RealTensors, item: PendingLink | Segment) -> None:
-    replay = state.replay
+def _run(r: Recording, replay: Replay, item: PendingLink | Segment) -> None:
     with settings.as_at_start(r):
         if isinstance(item, Segment):
             replay.run(Tape([*item.settings, *item.entries]))

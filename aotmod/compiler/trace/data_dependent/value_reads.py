@@ -62,6 +62,8 @@ def prepare(r: Recording, tensors: object, cut: bool = False) -> None:
     r.values.reads += 1
     if r.values.reads > MAX_READS:
         r.refuse(f"reads values over {MAX_READS} times", "Compile the body of the loop.", r.frames.last_loop)
+    for watch in list(r.loops.watches) if list(tensors_in(tensors)) else ():
+        watch.before_read(tensors)
     made = {id(tensor) for entry in r.tapes[0].entries for tensor in entry.results}
     if cut or any(id(tensor) in made or not r.segments.is_current(tensor) for tensor in tensors_in(tensors)):
         r.cut()

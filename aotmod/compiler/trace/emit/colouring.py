@@ -38,7 +38,7 @@ def separate(r: Recording, visible: Tensors) -> None:
     # A derivative that a link takes leads back through what it is the derivative of.
     links = (link for link in r.segments.links() if link.creates_graph)
     visible += (tensor for link in links for tensor in tensors_in(link.operands) if tensor.grad_fn is not None)
-    colours = _Colours(r, visible)
+    colours = _Colours(r, _with_carries(r, visible))
     if colours.is_mixed(r.tapes[0].entries):
         r.cut()
     items = ([item] if isinstance(item, PendingLink) else colours.split(item) for item in r.segments.list)
@@ -49,7 +49,7 @@ def detach_unseen(r: Recording, visible: Tensors) -> None:
     """Detach each tensor between segments that no backward can reach, or it would add edges to its segment's node."""
     segments = [item for item in r.segments.list if isinstance(item, Segment)]
     backwards = [link.operands for link in r.segments.links() if link.operation == "grad"]
-    reached = set(autograd_nodes(visible := [*visible, *tensors_in(backwards)]))
+    reached = set(autograd_nodes(visible := _with_carries(r, [*visible, *tensors_in(backwards)])))
     seen = set(map(storage_id, visible))
     for entry in (entry for segment in segments for entry in segment.entries):
         if not reached.isdisjoint(entry.marks.nodes):
@@ -60,6 +60,17 @@ def detach_unseen(r: Recording, visible: Tensors) -> None:
             for tensor in (t for t in entry.results if storage_id(t) not in seen and storage_id(t) not in taken):
                 segment.freed.add(id(tensor))
                 r.segments.births[id(tensor)] = r.segments.births[id(tensor)]._replace(requires_grad=False)
+
+
+def _with_carries(r: Recording, visible: Tensors) -> Tensors:
+    """Add the tensors that a backward reaches only because a loop makes more or fewer rounds than were traced."""
+    while r.segments.carries:
+        reached = set(autograd_nodes(visible))
+        ends = (end for pair in r.segments.carries if any(t.grad_fn in reached for t in pair) for end in pair)
+        if not (more := [end for end in ends if end.grad_fn is not None and end.grad_fn not in reached]):
+            break
+        visible = [*visible, *more]
+    return visible
 
 
 class _Colours:

@@ -5,7 +5,7 @@ Each guard comes as soon as its numbers are known, so that nothing runs on a bra
 
 import functools
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Set
 from typing import Any, NamedTuple
 
 import sympy
@@ -13,10 +13,11 @@ import sympy
 from ....plan.errors import Place
 from ....plan.ir import Computation
 from ....plan.plans import GUARDING, Link, Plan
-from ....runtime.chain.links import FLAGS
+from ....runtime.chain.links import AGAIN, FLAGS, LOOP
 from ....runtime.run import raising
 from ....runtime.source import names_in
 from ..state.shapes import Shapes
+from ..state.unbacked import Unbacked
 
 NUMBER, INPUT, RESULT = range(3)
 
@@ -29,7 +30,7 @@ class Slot(NamedTuple):
 
 
 class Update(NamedTuple):
-    slot: Slot  # of the input that a link updates in place
+    slot: Slot  # of the tensor that a link updates in place
     is_tracked: bool  # by autograd
     is_repeatable: bool = False  # no harm is done if an eager call makes it again
 
@@ -44,14 +45,13 @@ class Draft(NamedTuple):
     place: Place | None = None
     creates_graph: bool = False
     updates: tuple[Update, ...] = ()
+    expired: Set[str] = frozenset()  # if it ends a loop: the numbers that a round must not use
 
 
 class LinkOrder:
     def __init__(self, shapes: Shapes, drafts: list[Draft]) -> None:
-        self._shapes, self._names, self._unbacked = shapes, shapes.names(), shapes.unbacked_names()
+        self._shapes, self._names, self._unbacked = shapes, shapes.names(), Unbacked(shapes)
         self._numbers = {*self._names.values(), *shapes.scalars.names()}
-        self._definitions = {name: shapes.written(text) for name, text in shapes.scalars.unbacked.items() if text}
-        self._conditions = {text: unbacked for text in shapes.conditions() if (unbacked := self._unbacked_in(text))}
         self._drafts: list[Draft] = []
         self._known: set[str] = set()  # the unbacked names and expressions that have a slot
         for draft in drafts:
@@ -60,14 +60,13 @@ class LinkOrder:
             self._drafts.append(draft._replace(operands=operands, results=results))
             if learned := {slot.key for slot in results if slot.kind == NUMBER}:
                 self._known.update(map(str, learned))
-                self._catch_up(draft.place)
-
-    def _unbacked_in(self, text: int | str) -> set[str]:
-        return self._unbacked.intersection(names_in(text) if isinstance(text, str) else ())
+                for name, text in self._unbacked.learn(map(str, learned)):
+                    operation = "compute" if name and shapes.scalars.can_raise(name) else "call" if name else "expect"
+                    self._add(operation, text, draft.place, name)
 
     def _slot(self, slot: Slot, draft: Draft) -> Slot:
         text = self._shapes.to_python(slot.key) if slot.kind == NUMBER else slot.key
-        if slot.kind == RESULT or not self._unbacked_in(text):
+        if slot.kind == RESULT or not self._unbacked.within(text):
             return slot
         if text not in self._known:
             self._add("call", str(text), draft.place, kind=slot.kind)
@@ -80,26 +79,38 @@ class LinkOrder:
         self._drafts.append(Draft(operation, [Slot(NUMBER, each) for each in names], results, source, place))
         self._known.add(name or text)
 
-    def _catch_up(self, place: Place | None) -> None:
-        """Add each guard and scalar whose numbers are known. Even an unused scalar is computed, since it may raise."""
-        while True:
-            for text in [text for text, names in self._conditions.items() if names <= self._known]:
-                del self._conditions[text]
-                self._add("expect", text, place)
-            ready = (name for name, text in self._definitions.items() if self._unbacked_in(text) <= self._known)
-            if (name := next(ready, None)) is None:
-                return
-            operation = "compute" if self._shapes.scalars.can_raise(name) else "call"
-            self._add(operation, self._definitions.pop(name), place, name)
+    def _close_loop(self, start: int, end: int, computations: dict[str, Computation]) -> None:
+        """Check that a round keeps to itself, and have its "again" link name what an unfinished round must restore."""
+        (first, *body), last = self._drafts[start:end], self._drafts[end]
+        local = {slot for draft in body for slot in draft.results}
+        later = (slot for draft in self._drafts[end + 1 :] for slot in draft.operands)
+        used = (slot.key for draft in (*body, last) for slot in draft.operands if slot.kind != RESULT)
+        if not local.union(first.results).isdisjoint(later) or any(
+            last.expired & self._unbacked.within(key) for key in used
+        ):
+            raise NotImplementedError("it uses a value from another round of a loop")
+        unsure = list(itertools.dropwhile(lambda draft: draft.operation not in GUARDING, reversed(body)))
+        updates = [update for draft in unsure for update in draft.updates if update.slot not in local]
+        draws = (computations[draft.operation].random for draft in unsure if draft.operation in computations)
+        if any(update.is_tracked for update in updates) or any(draws):
+            raise NotImplementedError("a loop may end after a step that cannot be undone")
+        self._drafts[end] = last._replace(operands=[*last.operands, *dict.fromkeys(each.slot for each in updates)])
 
     def _updates_before(self, may_stop: Callable[[str], bool], skipped: Container[str] = ()) -> list[Update]:
-        """Return the updates ahead of the last link whose operation may stop a call."""
+        """Return the updates of inputs ahead of the last link whose operation may stop a call."""
         drafts = list(itertools.dropwhile(lambda draft: not draft.updates, self._drafts))
         last = next((index for index in reversed(range(len(drafts))) if may_stop(drafts[index].operation)), 0)
-        return [update for draft in drafts[:last] if draft.operation not in skipped for update in draft.updates]
+        updates = (update for draft in drafts[:last] if draft.operation not in skipped for update in draft.updates)
+        return [update for update in updates if update.slot.kind == INPUT]
 
     def fill(self, plan: Plan, computations: dict[str, Computation]) -> list[sympy.Expr]:
         """Give a plan its links and its inputs, and return the expressions of its build symbols."""
+        starts = []
+        for index, draft in enumerate(self._drafts):
+            if draft.operation == LOOP:
+                starts.append(index)
+            elif draft.operation == AGAIN:
+                self._close_loop(starts.pop(), index, computations)
         made = [slot for draft in self._drafts for slot in draft.results]
         given = set(made)
         taken = dict.fromkeys(slot for draft in self._drafts for slot in draft.operands if slot not in given)
@@ -116,7 +127,9 @@ class LinkOrder:
 
         @functools.cache
         def can_raise(operation: str) -> bool:
-            return raising.can_raise(computations[operation]) if operation in computations else operation == "operator"
+            if operation in computations:
+                return raising.can_raise(computations[operation])
+            return operation in ("operator", AGAIN)  # the next round may raise
 
         before_guard = self._updates_before(lambda operation: operation in GUARDING)
         before_error = self._updates_before(can_raise, skipped=FLAGS)

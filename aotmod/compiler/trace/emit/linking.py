@@ -14,7 +14,7 @@ import torch
 from ....plan.ir import Computation
 from ....plan.plans import Plan
 from ....plan.recipes import Leaf, Recipe
-from ....runtime.chain.links import FLAGS
+from ....runtime.chain.links import FLAGS, LOOP
 from ....runtime.run import raising
 from ....runtime.torch_api import storage_id, version
 from ...graph.capture import Captured
@@ -23,7 +23,7 @@ from ..state.autograd_graph import autograd_nodes, count_user_backwards
 from ..state.inputs import Input, has_layout
 from ..state.recording import Recording
 from ..state.scalars import Scalar
-from ..state.segments import PendingLink, Segment
+from ..state.segments import LoopEdge, PendingLink, Segment
 from ..state.tape import Tensors, UnknownTensor, signature, tensors_in
 from . import capturing
 from .aliases import Aliases, overlaps_itself
@@ -43,13 +43,17 @@ class Linker:
         self._taken: set[int] = set()  # the storages that a link has read
         self._flags: dict[int, bool] = {}  # by id: the `requires_grad` that a link has last set
         self._frozen = {id(link.operands[0]) for link in r.segments.links() if link.operation == "freeze"}
+        self._deferred: list[tuple[torch.Tensor, list[Slot]]] = []  # a loop's updates that autograd follows
+        self._depth = 0  # of loops
         self._captured: dict[object, tuple[Captured, str]] = {}
 
     def link(self, plan: Plan) -> list[sympy.Expr]:
         """Give a plan its links and its inputs, and return the expressions of its build symbols."""
         wanted = {id(tensor) for tensor in (*self.r.segments.used(), *self._results)}
         for item in self.r.segments.list:
-            if isinstance(item, PendingLink):
+            if isinstance(item, PendingLink) and item.edge:
+                self._loop_edge(item, item.edge)
+            elif isinstance(item, PendingLink):
                 self._pending(item)
             else:
                 made = {id(t): t for entry in item.entries for t in entry.results if id(t) in wanted}
@@ -59,7 +63,29 @@ class Linker:
         self._add("return", slots, 0)
         return LinkOrder(self.r.shapes, self._drafts).fill(plan, self.r.segments.computations)
 
+    def _loop_edge(self, link: PendingLink, edge: LoopEdge) -> None:
+        """Add the link that begins or ends a loop. From then on its tensors name the carry."""
+        self._copy_back()
+        self._depth += 1 if link.operation == LOOP else -1
+        count = len(tensors := list(tensors_in(link.results)))
+        results = self._add(link.operation, list(map(self._slot, link.operands)), count, "", link.place)
+        self._drafts[-1] = self._drafts[-1]._replace(
+            results=[*results, *map(self._slot, link.results[count:])], expired=edge.expired
+        )
+        self._slots.update(zip(map(id, tensors), results))
+        self._owners.update(
+            (storage_id(tensor), (Leaf("slot", self._slots[id(tensor)]), tensor)) for tensor in edge.owners
+        )
+
+    def _copy_back(self) -> None:
+        for tensor, slots in self._deferred:
+            self._add("copy", slots, 1)
+            self._note_updates([tensor], tracked=True)
+        self._deferred.clear()
+
     def _pending(self, link: PendingLink) -> None:
+        if link.operation == "return" and not link.operands:
+            return
         slots = list(map(self._slot, link.operands))
         if link.source:
             self._taken.update(map(storage_id, tensors_in(link.operands)))
@@ -87,7 +113,7 @@ class Linker:
         """Note that the latest link updates these tensors. ``repeatable`` holds the ids of some of them."""
         owners: list[Slot] = [self._owners[storage_id(tensor)][0].value for tensor in tensors]
         updates = (Update(slot, tracked, id(tensor) in repeatable) for slot, tensor in zip(owners, tensors))
-        self._drafts[-1] = self._drafts[-1]._replace(updates=tuple(each for each in updates if each.slot.kind == INPUT))
+        self._drafts[-1] = self._drafts[-1]._replace(updates=tuple(updates))
 
     def _note_computation(self, computation: Computation, given: Tensors) -> None:
         fresh = (index for index in computation.mutated if storage_id(given[index]) not in self._taken)
@@ -100,6 +126,8 @@ class Linker:
             return Slot(INPUT, self.r.read_of(value))
         if not isinstance(value, torch.Tensor):
             return Slot(NUMBER, value.name if type(value) is Scalar else symbolic.expression(value))
+        if any(storage_id(value) == storage_id(tensor) for tensor, _ in self._deferred):
+            self._copy_back()
         if birth := self.r.segments.births.get(id(value)):
             is_detached = birth.requires_grad > value.requires_grad and id(value) not in self._frozen
             if is_detached or not has_layout(value, birth.size, birth.stride):
@@ -141,9 +169,9 @@ class Linker:
             given = [self._add("clone", [slots[i]], 1)[0] if i in copied else slots[i] for i in captured.inputs]
             outputs = self._add(key, [*map(self._slot, captured.symbols), *given], len(taken) + len(copied))
             self._note_computation(captured.computation, [inputs[index].fake for index in captured.inputs])
-        for index, output in zip(copied, outputs[len(taken) :]):
-            self._add("copy", [slots[index], output], 1)
-            self._note_updates([inputs[index].fake], tracked=True)
+        self._deferred += ((inputs[i].fake, [slots[i], output]) for i, output in zip(copied, outputs[len(taken) :]))
+        if not self._depth:  # a loop's come as late as they can, since a guard may yet end the round
+            self._copy_back()
         for (_, how), tensor, output in zip(aliases.outputs, taken, outputs):
             if how != "copy":
                 self._owners[storage_id(tensor)] = Leaf("slot", output), tensor

@@ -1,18 +1,21 @@
-"""Rolls a ``for`` statement into one loop operator that serves every length.
+"""Rolls a ``for`` statement or a list comprehension into one loop operator that serves every length.
 
 Its body runs twice, each time onto a tape of its own, with a symbolic loop index. If both iterations make the same
 calls, and the second changes nothing but some tensors, then so would all the rest. Those tensors are the loop's carry.
 Otherwise the trace restarts, with a step peeled off or the loop unrolled.
 """
 
+import inspect
 import types
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from ....runtime.torch_api import storage_id, version
 from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
+from ..autograd import custom_functions
 from ..state.autograd_graph import autograd_nodes
 from ..state.choices import Peel, Restart
 from ..state.features import Line
@@ -26,26 +29,29 @@ from .loop_state import Snapshot
 from .stacked_lists import Rows, StackedList
 
 
-def roll(r: Recording, iterable: object) -> Iterator[object] | None:
-    """Return the items that a ``for`` statement gets, or None if it should iterate as usual."""
+def roll(r: Recording, iterable: object, collects: bool = False) -> Iterator[object] | None:
+    """Return the items that a loop gets, or None if it should iterate as usual. A comprehension ``collects``."""
     loop = r.line()
     peel = None if r.is_nested or r.settings.devices else r.choices.peels.get(loop, Peel())
     is_wanted = peel is not None or type(iterable) is LazySequence
     if not is_wanted or not (items := lazy_sequences.of(r, iterable)):
         return None
     if peel is not None and items.length - sum(peel) >= 2:
-        return _rolled(r, loop, r.frames.frame(), items, peel)  # type: ignore[arg-type]
+        return _rolled(r, loop, items, peel, collects)
     # A loop that is merely short is not blamed for the guard on its length.
     length = r.shapes.specialise(items.length) if peel is None else int(items.length)
     return map(items.at, range(length))
 
 
-def _rolled(r: Recording, loop: Line, frame: types.FrameType, items: LazySequence, peel: Peel) -> Iterator[object]:
+def _rolled(r: Recording, loop: Line, items: LazySequence, peel: Peel, collects: bool) -> Iterator[object]:
+    frame = r.frames.stack()[0]
+    if frame.f_code.co_flags & inspect.CO_GENERATOR:  # another frame runs between its steps
+        restart_peeled(r, loop)
     yield from map(items.at, range(peel.head))
     r.loops.rolled.append(loop)
-    roll = _Roll(r, loop, items.length - sum(peel), frame)
+    roll = _Roll(r, loop, items.length - sum(peel), frame, collects)
     for iteration in roll.iterations:
-        r.loops.iteration = iteration
+        r.loops.iteration, r.loops.collected = iteration, None
         r.tapes.append(iteration.tape)
         try:
             yield items.at(iteration.position + peel.head)
@@ -54,6 +60,8 @@ def _rolled(r: Recording, loop: Line, frame: types.FrameType, items: LazySequenc
                 peel_more(r, loop)
             raise
         r.frames.check()
+        for entry in (entry for entry in list(iteration.tape.entries) if entry.inner):
+            roll.is_custom |= bool(custom_functions.record_backwards(r, entry.results, tensors_in(entry.args)))
         r.tapes.pop()
         roll.after(iteration)
         iteration.is_over = True
@@ -63,14 +71,20 @@ def _rolled(r: Recording, loop: Line, frame: types.FrameType, items: LazySequenc
 
 
 class _Roll:
-    def __init__(self, r: Recording, loop: Line, count: int | torch.SymInt, frame: types.FrameType) -> None:
-        self.r, self._loop, self._frame = r, loop, frame
+    def __init__(
+        self, r: Recording, loop: Line, count: int | torch.SymInt, frame: types.FrameType, collects: bool
+    ) -> None:
+        self.r, self._loop, self._frame, self._collects = r, loop, frame, collects
+        self.is_custom = False  # whether a step has a backward that the user wrote
         self.iterations = self._first, self._second = Iteration(r, loop, count), Iteration(r, loop, count)
-        self._snapshots = [Snapshot(r, frame)]
+        self._snapshots = [self._snapshot()]
         lists = {id(obj): obj for obj in self._snapshots[0].objects if type(obj) is list}
         self._lists = [(obj, list(obj)) for obj in lists.values() if r.read_of(obj) is None]
         self._stacked_lists: list[StackedList] = []
         self._versions: dict[int, int] = {}  # by id, of the tensors that the first iteration saw, as it left them
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.r, {name: value for name, value in self._frame.f_locals.items() if name != ".0"})
 
     def _require(self, condition: object, or_peel: bool = False) -> None:
         """Restart with the loop unrolled unless the condition holds. With ``or_peel``, try peeling a step first."""
@@ -80,7 +94,12 @@ class _Roll:
     def after(self, iteration: Iteration) -> None:
         r = self.r
         self._require(iteration.tape.entries, or_peel=bool(iteration.reads))
-        self._require(not any(entry.inner for entry in iteration.tape.entries))
+        self._require(all(hasattr(entry.function, "work") for entry in iteration.tape.entries if entry.inner))
+        if self._collects:  # its list is in no variable, and is the last that each step appends to
+            collected: Any = r.loops.collected
+            if collected and iteration is self._first:
+                self._lists.append((collected, collected[:-1]))
+            self._require(collected and collected is self._lists[-1][0])
         if iteration is self._first:
             for tensor in _made(iteration):
                 fakes.forget_value(tensor)
@@ -89,7 +108,7 @@ class _Roll:
                 stacked_list.iteration, stacked_list.before = self._second, before
                 self._stacked_lists.append(stacked_list)
             self._after_first = [list(stacked_list.items) for stacked_list in self._stacked_lists]
-        self._snapshots.append(Snapshot(r, self._frame))
+        self._snapshots.append(self._snapshot())
         if iteration is self._first:
             seen = [*self._snapshots[1].objects, *iteration.tape.free.values(), *_sliced(iteration.reads)]
             self._versions = {id(tensor): version(tensor) for tensor in tensors_in(seen)}
@@ -97,7 +116,7 @@ class _Roll:
     def _changes(self) -> tuple[dict[int, tuple[torch.Tensor, torch.Tensor]], set[int]]:
         """Return (old, new) by id for each tensor that the second iteration replaced, and the ids of what it kept."""
         start, before, after = self._snapshots
-        self._require(start.modes == before.modes == after.modes)
+        self._require(start.modes == before.modes == after.modes and not before.iterators & after.iterators)
         unlike = (obj for obj, old, new in zip(before.objects, before.summaries, after.summaries) if old != new)
         self._require(before.summaries == after.summaries, or_peel=type(next(unlike, None)) not in (int, float))
         pairs = list(zip(before.objects, after.objects))
@@ -185,7 +204,7 @@ class _Roll:
         xs = xs or [r.operate(torch.zeros, iteration.count, dtype=torch.bool, device="cpu")]  # only for its length
         feeding = scan_tracing.feeding(news, outputs)
         tracked = [start.requires_grad or old.requires_grad for start, old in zip(starts, olds)]
-        results = iter(scan_tracing.loop(r, body, starts, xs, shared, tracked=tracked))
+        results = iter(scan_tracing.loop(r, body, starts, xs, shared, tracked=tracked, is_custom=self.is_custom))
 
         sources = [*starts, *shared, *_sliced(iteration.reads)]
         storages = list(map(storage_id, (*sources, *outputs)))
@@ -290,8 +309,11 @@ def blame(r: Recording, failure: BaseException) -> bool:
         peel_more(r, r.loops.iteration.loop)
     elif loop := stale_loop(r, failure):
         peel_more(r, loop, tail=1)
-    elif isinstance(failure, Exception) and r.loops.rolled:
+    elif counting := [watch.loop for watch in r.loops.watches if watch.counters]:
+        r.choices.counters.update(dict.fromkeys(counting))
+    elif isinstance(failure, Exception) and (r.loops.rolled or r.loops.repeated):
         r.choices.peels.update(dict.fromkeys(r.loops.rolled))
+        r.choices.counters.update(dict.fromkeys(r.loops.repeated))
     else:
         return False
     return True

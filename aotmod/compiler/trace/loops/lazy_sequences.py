@@ -77,6 +77,11 @@ def of(r: Recording, iterable: Any) -> LazySequence | None:
     return None
 
 
+def numbers(r: Recording, length: int | torch.SymInt, start: int | torch.SymInt, stride: int) -> LazySequence:
+    is_plain = type(start) is int and (start, stride) == (0, 1)
+    return LazySequence(r, length, lambda index: index if is_plain else index * stride + start)
+
+
 def _range(r: Recording, *args: int) -> object:
     if not 0 < len(args) < 4 or not all(type(arg) in (int, torch.SymInt) for arg in args):
         return MISSING
@@ -85,7 +90,7 @@ def _range(r: Recording, *args: int) -> object:
         return MISSING
     length = (stop - start) * stride if abs(stride) == 1 else -((start - stop) // stride)
     is_lazy = _is_worth(r, length) and length > 0
-    return LazySequence(r, length, lambda index: index * stride + start) if is_lazy else MISSING
+    return numbers(r, length, start, stride) if is_lazy else MISSING
 
 
 def _enumerate(r: Recording, iterable: object, start: object = 0) -> object:

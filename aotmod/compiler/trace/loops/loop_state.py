@@ -7,10 +7,12 @@ import torch
 
 from ....plan import paths
 from ....plan.constants import encode, is_constant
+from ...python.protocols import is_native_iterator
 from ...torch_api import symbolic
 from ...torch_api.fakes import is_fake
 from ..state.purity import held_by
 from ..state.recording import Recording
+from ..state.scalars import Scalar
 from .iterations import is_loop_index
 from .lazy_sequences import LazySequence
 from .stacked_lists import Rows
@@ -19,7 +21,7 @@ from .stacked_lists import Rows
 class Snapshot:
     """Lists each object in the order of the walk, with a summary of what must stay the same from step to step."""
 
-    def __init__(self, r: Recording, frame: types.FrameType) -> None:
+    def __init__(self, r: Recording, variables: object) -> None:
         vm, overlay = r.vm, r.overlay
         cells = (vm.reads.values[function].__closure__[index] for function, index in vm.closures.values())
         self._r, self._outside = r, {id(paths.cell(cell)) for cell in cells}
@@ -29,12 +31,28 @@ class Snapshot:
         settings = [getter(*key) for getter, *key in r.settings.changed]
         blocks = len(r.settings.devices), r.settings.inference_blocks, overlay.locks
         self.modes = repr((torch.is_grad_enabled(), blocks, len(overlay.said)))
-        pending = [dict(frame.f_locals), list(overlay.effects()), list(overlay.variables.values()), settings]
+        pending = [variables, list(overlay.effects()), list(overlay.variables.values()), settings]
         while pending:
             self.objects.append(obj := pending.pop())
             summary, held = self._look(obj)
             self.summaries.append(summary)
             pending += held
+        # How far one has got cannot be seen, so none may last from step to step.
+        self.iterators = {id(obj) for obj in self.objects if is_native_iterator(type(obj))}
+
+    def replaced(self, later: "Snapshot") -> list[tuple[Any, Any]] | None:
+        """Return (old, new) for each tensor and scalar that a later snapshot with equal summaries has in its place.
+
+        Return None unless each has one successor of its own, and all other objects are either the same or new.
+        """
+        pairs = list(zip(self.objects, later.objects))
+        values = {(id(old), id(new)): (old, new) for old, new in pairs if is_fake(old) or type(old) is Scalar}
+        mutable = {id(obj) for obj in self.objects if type(obj) in (list, dict, set) or hasattr(obj, "__dict__")}
+        mutable -= {old for old, _ in values}
+        if any(old is not new and id(new) in mutable for old, new in pairs):
+            return None
+        is_one_to_one = len(values) == len({old for old, _ in values}) == len({new for _, new in values})
+        return [(old, new) for old, new in values.values() if old is not new] if is_one_to_one else None
 
     def _look(self, obj: Any) -> tuple[object, list[Any]]:
         r, kind = self._r, type(obj)

@@ -60,6 +60,8 @@ class Choices:
     index_paths: set[str] = field(default_factory=set)  # the paths of ints that seem to index a container
     static: set[str] = field(default_factory=set)  # the paths of ints that must stay out of the graph's inputs
     peels: dict[object, Peel | None] = field(default_factory=dict)  # by the line of a loop. None: it is unrolled.
+    # By the line of a loop that reads values: the instructions that count its rounds. None: it is unrolled.
+    counters: dict[object, set[object] | None] = field(default_factory=dict)
     materialised: set[object] = field(default_factory=set)  # the lines whose ranges and rows cannot be lazy sequences
     kinds: Kinds = field(default_factory=Kinds)
     layers: dict[int, LayerGroup] = field(default_factory=dict)  # by the id of a module

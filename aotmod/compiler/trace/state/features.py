@@ -89,6 +89,9 @@ class LoopState:
     iteration: Any = None  # the Iteration that is being traced
     in_scan: bool = False
     rolled: list[Line] = field(default_factory=list)
+    collected: list[Any] | None = None  # the list that a comprehension has last appended to
+    watches: list[Any] = field(default_factory=list)  # the Watch of each running loop that may end by a value
+    repeated: list[Line] = field(default_factory=list)  # those that have been rolled, or have counters
     bodies: list[dict[str, Graph]] = field(default_factory=list)  # the graphs of each loop operator
     lists: dict[int, Any] = field(default_factory=dict)  # the StackedList of each list that a loop adds to
     stale: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # made inside an iteration

@@ -5,6 +5,7 @@ A scalar enters a graph only as an operand, in a 0-d tensor. Any other use speci
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ class Scalar:
         else:
             self.name = f"n{len(scalars.sources)}"
             scalars.sources.append(source)
+        scalars.values[self.name] = value
 
     @classmethod
     def of_loop(cls, scalars: Scalars, value: object, induction: object) -> Scalar:
@@ -110,6 +112,7 @@ class Scalars:
         self.unbacked: dict[str, Any] = {}  # the source of each, by its name
         self.sources: list[int | Formula] = []
         self.assumed: list[Formula] = []
+        self.values: dict[str, Any] = {}  # in this call, by name
         self._computed: dict[object, Scalar] = {}
 
     def is_unbacked(self, number: object) -> bool:
@@ -126,6 +129,16 @@ class Scalars:
         if template == "{} / {}":
             return type(operands[1]) not in (int, float) or not operands[1]
         return template not in ("{}", "-{}", "{} + {}", "{} - {}", "{} * {}")
+
+    def rename(self, number: Scalar) -> Scalar:
+        """Give an unbacked scalar a new name, for a link to define. Return the copy that earlier formulas keep."""
+        old = copy.copy(number)
+        aged = lambda formula: formula and (formula[0], [old if each is number else each for each in formula[1]])
+        self.assumed[:] = map(aged, self.assumed)
+        self.unbacked |= {name: aged(formula) for name, formula in self.unbacked.items()}
+        self._computed.clear()
+        Scalar.__init__(number, self, number.value, None)
+        return old
 
     def of(self, number: object) -> Scalar:
         if type(number) is Scalar:

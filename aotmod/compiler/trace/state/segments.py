@@ -1,7 +1,7 @@
 """Holds a call as a list of segments, and of the links between them: calls of children and reads of values."""
 
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,13 @@ from ...torch_api import fakes
 from .tape import Birth, Entry, Marks, Tape, Tensors, tensors_in
 
 
+class LoopEdge(NamedTuple):
+    """Says more about the "loop" link that begins a repeated stretch of a call, or the "again" link that ends it."""
+
+    owners: Tensors  # those of its results that share their memory with nothing else
+    expired: Set[str] = frozenset()  # the names of the unbacked numbers that belong to an earlier round
+
+
 class PendingLink(NamedTuple):
     """Describes a link whose ``operands`` and ``results`` are still fake tensors and numbers."""
 
@@ -23,6 +30,7 @@ class PendingLink(NamedTuple):
     source: str = ""
     place: Place | None = None
     creates_graph: bool = False
+    edge: LoopEdge | None = None
 
 
 @dataclass
@@ -44,12 +52,25 @@ class Segment:
         return flow
 
 
+def flow_of(items: Sequence[PendingLink | Segment]) -> Tape:
+    """Return which tensors some segments and links make, and which others they use."""
+    flow = Tape()
+    for item in items:
+        if isinstance(item, PendingLink):
+            flow.note(list(tensors_in(item.operands)), list(tensors_in(item.results)))
+        else:
+            flow.note(list((own := item.flow()).free.values()))
+            flow.defined |= own.defined
+    return flow
+
+
 class Segments:
     def __init__(self) -> None:
         self.list: list[PendingLink | Segment] = []
         self.computations: dict[str, Computation] = {}
         self.layers: dict[str, list[str]] = {}  # by the key of a computation
         self.births: dict[int, Birth] = {}  # by id
+        self.carries: list[tuple[torch.Tensor, torch.Tensor]] = []  # what a loop's round takes, and gives in its place
         self._versions: dict[int, int] = {}  # by storage
         self._marked: dict[int, int] = {}  # the same, as of the last entry or link
         self._settings: dict[object, Entry] = {}

@@ -74,7 +74,8 @@ class Entry(NamedTuple):
     @property
     def work(self) -> tuple[object, ...]:
         """Return what must be alike in two entries that do the same."""
-        return self.function, self.args, self.kwargs, self.results, self.tags
+        function = getattr(self.function, "work", self.function) if self.inner else self.function
+        return function, self.args, self.kwargs, self.results, self.tags
 
     @property
     def is_setting(self) -> bool:
@@ -122,9 +123,9 @@ class Replay:
         self._places = places
         self._tensors: dict[int, torch.Tensor] = {}
 
-    def branch(self, fakes: Sequence[object], tensors: Sequence[Any]) -> "Replay":
+    def branch(self, fakes: Sequence[object], tensors: Sequence[Any], number: Any = None) -> "Replay":
         """Return a copy that also has these tensors."""
-        branch = Replay(self._places, self._number)
+        branch = Replay(self._places, number or self._number)
         branch._tensors.update(self._tensors)
         branch.bind(fakes, tensors)
         return branch

@@ -1,0 +1,306 @@
+"""Rolls a loop that reads the values of tensors, such as a ``while`` or a ``for`` with a ``break``.
+
+The loop runs as usual, with a guard for each test, and is *cut* at the first read of each round. If the state at two
+cuts differs only in some tensors and numbers, then any later round whose guards hold does what the one between them
+did. So that round is repeated: see runtime/chain/while_loop.py. The trace goes on from the real last carry, and
+follows the loop's way out as it would any branch.
+
+A number that the loop computes in Python must be unbacked to be carried, so the trace restarts to make it so.
+"""
+
+import functools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ....runtime.chain.links import AGAIN, LOOP
+from ....runtime.torch_api import storage_id
+from ...python import protocols
+from ...python.interpreter import Handler, Interpreter
+from ...python.texts import Text
+from ...torch_api import fakes, symbolic
+from ...torch_api.fakes import is_fake
+from ..data_dependent import real_tensors
+from ..data_dependent.value_reads import Source
+from ..state.autograd_graph import autograd_nodes
+from ..state.features import Line
+from ..state.recording import Recording
+from ..state.scalars import Scalar, value_of
+from ..state.segments import LoopEdge, PendingLink, flow_of
+from ..state.tape import Tensors, tensors_in
+from ..state.unbacked import Unbacked
+from . import for_loops, lazy_sequences
+from .liveness import dead_variables
+from .loop_state import Snapshot
+
+MAX_CUTS = 8  # a loop that is still being traced after so many is unrolled
+
+_ARITHMETIC = {
+    id(getattr(operator, way + name)) for name in "add sub mul truediv floordiv".split() for way in ("", "i")
+}
+
+_Pairs = list[tuple[Any, Any]]  # (old, new)
+
+
+class _Progress(NamedTuple):
+    """Says how much the recording holds."""
+
+    items: int
+    scalars: int
+    symbols: int
+    assumed: int
+
+    @classmethod
+    def of(cls, r: Recording) -> "_Progress":
+        scalars = r.shapes.scalars
+        return cls(len(r.segments.list), len(scalars.unbacked), len(r.symbols.unbacked), len(scalars.assumed))
+
+
+class _Cut(Snapshot):
+    """Holds the state at a read. It leaves out the variables that hold only tensors, and are dead."""
+
+    def __init__(self, watch: "Watch", frames: list[types.FrameType], operands: object) -> None:
+        r, variables = watch.r, list[object]()
+        self.progress, self._watch, self.made = _Progress.of(r), watch, watch.made()
+        self._inner = {f"m{index}" for index in range(watch.start.scalars, self.progress.scalars)}
+        self.dropped: dict[str, Tensors] = {}
+        for frame in frames:
+            dead = dead_variables(frame) - watch.needed
+            for name, value in sorted(frame.f_locals.items(), key=operator.itemgetter(0)):
+                if name in dead and _is_only_data(value):
+                    self.dropped.setdefault(name, []).extend(tensors_in(value))
+                else:
+                    variables += name, value
+        super().__init__(r, [variables, watch.index, operands, list(r.overlay.said)])
+        self.place = self.modes, [(frame.f_code, frame.f_lasti) for frame in frames]
+        self.tensors = list({id(obj): obj for obj in self.objects if is_fake(obj)}.values())
+        self.numbers = list({id(obj): obj for obj in self.objects if self._is_inner(obj)}.values())
+
+    def _is_inner(self, obj: object) -> bool:
+        return type(obj) is Scalar and not obj.induction and obj.name in self._inner
+
+    def _look(self, obj: Any) -> tuple[object, list[Any]]:
+        if self._is_inner(obj):
+            return (Scalar, type(obj.value)), []
+        if type(obj) is Text:
+            return (Text, obj.maker, len(obj.args)), list(obj.args)
+        summary, held = super()._look(obj)
+        if not is_fake(obj):
+            return summary, held
+        # Which gradients are None must not depend on the number of rounds, since a traced backward relies on it.
+        sources = frozenset(filter(self._is_outer, autograd_nodes([obj])))
+        gradient = self._r.autograd.gradients.get(id(obj), (None, None))[1]
+        return (summary, sources, obj.is_leaf, *map(symbolic.expression, obj.stride())), [*held, gradient]
+
+    def _is_outer(self, node: Any) -> bool:
+        if hasattr(node, "variable"):
+            return id(node.variable) not in self.made
+        return fakes.node_number(node) <= self._watch.last_node
+
+    def expired(self) -> set[str]:
+        """Return the names of the unbacked numbers that the loop had made by then."""
+        return self._inner | {f"c{index}" for index in range(self._watch.start.symbols, self.progress.symbols)}
+
+
+def _is_only_data(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and all(map(_is_only_data, value))  # type: ignore[call-overload]
+    return is_fake(value) or type(value) is torch.SymInt
+
+
+class Watch:
+    """Follows one run of a loop. ``head`` is the offset of a ``while`` in its code, and None for a ``for``."""
+
+    def __init__(self, r: Recording, frame: types.FrameType, loop: Line, head: int | None) -> None:
+        self.r, self.frame, self.loop, self.head = r, frame, loop, head
+        self.start, self.last_node = _Progress.of(r), fakes.latest_node_number()
+        self._before = {id(tensor) for entry in r.tapes[0].entries for tensor in entry.results}
+        self.counters = r.choices.counters.get(loop) or set()
+        self.index: object = None  # of a `for`, once that is a counter
+        self.needed: set[str] = set()  # dead variables whose values were on the interpreter's stack
+        self.results: list[tuple[object, object]] = []  # each instruction that has computed a number, and the number
+        self.last: _Cut | None = None
+        self.is_due, self._cuts = False, 0
+        r.loops.watches.append(self)
+        r.loops.repeated += [loop] * bool(self.counters)
+
+    def made(self) -> set[int]:
+        """Return the ids of the tensors that the loop has made, up to the last segment."""
+        return flow_of(self.r.segments.list[self.start.items :]).defined - self._before
+
+    def before_read(self, operands: object) -> None:
+        r, frames = self.r, self.r.frames.stack()
+        if not (self.is_due and self.frame in frames and r.choices.counters.get(self.loop, ()) is not None):
+            return
+        self.is_due, self._cuts = False, self._cuts + 1
+        if self._cuts > MAX_CUTS:
+            return self._give_up()
+        r.cut()
+        last, cut = self.last, _Cut(self, frames[: frames.index(self.frame) + 1], operands)
+        for tensor in cut.tensors:
+            fakes.forget_values(tensor)
+        if last and last.place == cut.place and self._is_alike(last, cut) and self._close(last, cut):
+            self.last = None
+        else:  # the link that renames its numbers will begin the loop, if the next round can be repeated
+            r.segments.add(PendingLink("return", self._renamed(cut.numbers), list(cut.numbers)))
+            self.last = cut
+        self.results.clear()
+
+    def _give_up(self) -> None:
+        self.r.choices.counters[self.loop] = None
+        if self.loop in self.r.loops.repeated:
+            self.r.restart()
+
+    def _renamed(self, numbers: list[Scalar]) -> list[Scalar]:
+        """Rename the numbers, and return them as they were. The links so far keep the old names."""
+        olds = {id(number): self.r.shapes.scalars.rename(number) for number in numbers}
+        for link in self.r.segments.links() if numbers else ():
+            for values in (link.operands, link.results):
+                values[:] = [olds.get(id(value), value) for value in values]
+        return list(olds.values())
+
+    def _is_alike(self, last: _Cut, cut: _Cut) -> bool:
+        """Tell whether two cuts have the same summaries. Restart if more counters would make them so."""
+        if len(last.objects) != len(cut.objects) or last.iterators & cut.iterators:
+            return False
+        unlike = [obj for obj, old, new in zip(cut.objects, last.summaries, cut.summaries) if old != new]
+        if any(self.r.vm.class_of(obj) not in (int, float) for obj in unlike if not is_fake(obj)):
+            return False
+        counters = {site for site, result in self.results if any(result is obj for obj in unlike)}
+        counters |= {self.loop} if self.head is None else set()
+        if not counters <= self.counters and not any(map(is_fake, unlike)):
+            self.r.choices.counters[self.loop] = self.counters | counters
+            self.r.restart()
+        return not unlike
+
+    def _close(self, last: _Cut, cut: _Cut) -> bool:
+        """Have the round between two cuts repeated, if it can be, and tell whether it is."""
+        r, start = self.r, last.progress.items
+        if any(number.is_specialised for number in last.numbers):
+            self._give_up()
+        changed = last.replaced(cut)
+        tensors = [(old, new) for old, new in changed or () if is_fake(old)]
+        if changed is None or not self._keeps_to_itself(last, cut, tensors):
+            return False
+        successors = {id(old): new for old, new in changed}
+        numbers = [successors.get(id(number), number) for number in last.numbers]
+        following, renaming = self._renamed(numbers), r.segments.list[start]
+        olds, news = [old for old, _ in tensors], [new for _, new in tensors]
+        own = [(old, new) for old, new in tensors if storage_id(old) != storage_id(new)]
+        assert isinstance(renaming, PendingLink)
+        operands, results = [*olds, *renaming.operands], [*olds, *renaming.results]
+        r.segments.list[start] = PendingLink(
+            LOOP, operands, results, "", r.frames.place(), edge=LoopEdge([old for old, _ in own])
+        )
+        edge = LoopEdge([new for _, new in own], last.expired())
+        r.segments.add(PendingLink(AGAIN, [*news, *following], [*news, *numbers], "", r.frames.place(), edge=edge))
+        r.segments.carries += tensors
+        if r.autograd.retaining and r.autograd.retaining[0] > start:  # the next round's backward follows it
+            r.segments.list[r.autograd.retaining[0]] = r.autograd.retaining[1]
+        for other in r.loops.watches:
+            other.last = other.last if other.last and other.last.progress.items < start else None
+        r.loops.repeated.append(self.loop)
+        r.values.real = None
+        real_tensors.real(r, ())
+        return True
+
+    def _keeps_to_itself(self, last: _Cut, cut: _Cut, tensors: _Pairs) -> bool:
+        """Tell whether the round gets nothing from the one before but its carry, and leaves nothing but the next."""
+        r, scalars = self.r, self.r.shapes.scalars
+        flow, seen = flow_of(items := r.segments.list[last.progress.items :]), set(map(id, last.tensors))
+        sources = (item.source for item in items if isinstance(item, PendingLink))
+        if any("module(" in source or (source and "torch" in r.values.generators) for source in sources):
+            return False  # a link draws, which an unfinished round could not undo
+        unseen = flow.free.keys() - seen
+        self.needed |= (needed := {name for name, held in last.dropped.items() if unseen.intersection(map(id, held))})
+        if needed or unseen & last.made:
+            return False
+        olds = {id(old) for old, _ in tensors}
+        if not olds <= last.made or not {id(new) for _, new in tensors} <= flow.defined | olds:
+            return False
+        for side, state in enumerate((last, cut)):
+            storages = list(map(storage_id, (*state.tensors, *(entry.fake for entry in r.inputs.values()))))
+            apart = (pair[side] for pair in tensors if storage_id(pair[0]) != storage_id(pair[1]))
+            if any(storages.count(storage_id(tensor)) > 1 for tensor in apart):
+                return False
+        offsets = ([symbolic.expression(t.storage_offset()) for t in pair] for pair in tensors)
+        if any(old != new and not getattr(old, "free_symbols", ()) for old, new in offsets):
+            return False
+        formulas = [
+            *scalars.assumed[last.progress.assumed :],
+            *list(scalars.unbacked.values())[last.progress.scalars :],
+        ]
+        within = Unbacked(r.shapes).within
+        return not any(within(r.shapes.written(formula)) & last.expired() for formula in formulas if formula)
+
+
+def begin_round(r: Recording, is_while: bool) -> None:
+    """Note that the innermost frame is at the head of a loop, which ends any ``while`` that lies inside that loop."""
+    if not (r.loops.watches or is_while):
+        return
+    frames = r.frames.stack()
+    frame, head = frames[0], frames[0].f_lasti
+    is_over = lambda watch: watch.frame not in frames or (watch.frame is frame and (watch.head or 0) > head)
+    r.loops.watches[:] = [watch for watch in r.loops.watches if not is_over(watch)]
+    if is_while and r.can_link():
+        running = (watch for watch in r.loops.watches if watch.frame is frame and watch.head == head)
+        (next(running, None) or Watch(r, frame, r.line(), head)).is_due = True
+
+
+def iterations(r: Recording, iterable: Any, can_break: bool) -> Iterator[object] | None:
+    """Return the items that a ``for`` statement gets, or None if it should iterate as usual."""
+    loop = r.line()
+    counters = r.choices.counters.get(loop, set()) if r.can_link() else None
+    is_range = type(iterable) is range and r.read_of(iterable) is None
+    if counters and loop in counters:
+        items = lazy_sequences.numbers(r, len(iterable), iterable.start, iterable.step) if is_range else None
+        if items := items or lazy_sequences.of(r, iterable):
+            return _watched(r, loop, items)
+    usual = for_loops.roll(r, iterable)
+    is_long = r.choices.peels.get(loop, ()) is None  # but it could not be rolled as a loop of known length
+    if counters == set() and (is_long or (is_range and can_break)):
+        return _watched(r, loop, usual or protocols.iterate(r.vm, iterable))
+    return usual
+
+
+def _watched(r: Recording, loop: Line, items: lazy_sequences.LazySequence | Iterator[object]) -> Iterator[object]:
+    watch = Watch(r, r.frames.stack()[0], loop, None)
+    try:
+        for item in _counted(watch, items) if isinstance(items, lazy_sequences.LazySequence) else items:
+            watch.is_due = True
+            yield item
+    finally:
+        r.loops.watches[:] = [other for other in r.loops.watches if other is not watch]
+
+
+def _counted(watch: Watch, items: lazy_sequences.LazySequence) -> Iterator[object]:
+    index: Any = _unbacked(watch.r, 0)
+    while index < items.length:
+        watch.index = index
+        yield items.at(index)
+        index += 1
+
+
+def _unbacked(r: Recording, number: object) -> Scalar:
+    source, result = Source(), Scalar(r.shapes.scalars, value_of(number), None)
+    source.link(r, "call", f"[{source.of(number)}]", [result])
+    return result
+
+
+def handler(r: Recording, callee: object) -> Handler | None:
+    return functools.partial(_arithmetic, r, r.vm.own_handler(callee)) if id(callee) in _ARITHMETIC else None
+
+
+def _arithmetic(r: Recording, usual: Any, vm: Interpreter, left: object, right: object, /) -> object:
+    """Note where a loop computes a number. If that has proved to be a counter, make it unbacked."""
+    result = usual(vm, left, right)
+    if r.loops.watches and type(result) in (int, float, torch.SymInt, Scalar) and r.can_link():
+        site = (frame := r.frames.stack()[0]).f_code, frame.f_lasti
+        if any(site in watch.counters for watch in r.loops.watches) and not getattr(result, "is_unbacked", False):
+            return _unbacked(r, result)
+        for watch in (watch for watch in r.loops.watches if watch.last):
+            watch.results.append((site, result))
+    return result
