@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from . import expressions, splitting
 from .algebra import Size, divide, hint, least
+from .epilogues import with_epilogues
 from .expressions import Expr
 from .primitives import LANES, REDUCTIONS, Access, Attention, Buffer, Call, Loop, Primitive, Sizes, Store
 
@@ -20,7 +21,7 @@ def fuse(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Primitiv
     primitives = _inlined(_needed(primitives, outputs), outputs)
     primitives = _without_copies(_with_checks_first(_needed(primitives, outputs)), outputs)
     primitives = splitting.with_sums_in_parts(_merged(splitting.with_transposes_apart(primitives)))
-    return _with_values_in_registers(primitives, outputs)
+    return with_epilogues(_with_values_in_registers(primitives, outputs), outputs)
 
 
 def _memories(buffers: Iterable[Buffer]) -> set[Buffer]:

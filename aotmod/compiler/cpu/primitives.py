@@ -19,6 +19,8 @@ Sizes = tuple[Size, ...]
 Origin = Literal["input", "result", "temporary"]
 
 LANES = 16  # the vector width that the passes before code generation assume
+TYPICAL = 64  # what a symbolic size of a matrix is assumed to be
+TRANSPOSE_COST = 12  # of one element, in multiplications
 
 
 @dataclass(eq=False)
@@ -77,6 +79,11 @@ class View(NamedTuple):
     @property
     def is_dense_with_channels_last(self) -> bool:
         return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, channels_last_strides(self.size)))
+
+    @property
+    def matrix_strides(self) -> Sizes:
+        """Return the strides of the last two dimensions. A dimension of size 1 counts as dense."""
+        return tuple(1 if n == 1 else stride for n, stride in zip(self.size[-2:], self.stride[-2:]))
 
     def replaced(self, dim: int, size: Sequence[Size], stride: Sequence[Size], offset: Size = 0) -> View:
         """Replace one dimension by any number of others."""
@@ -234,6 +241,18 @@ class Transpose(_OnViews):
         return product(self.source.size)
 
 
+class Step(NamedTuple):
+    """Gives one operation of an epilogue. ``args`` are earlier steps, of this dtype.
+
+    The step ``sum`` is the product's own element. A load's ``data`` numbers its operand, and a constant's is its hex.
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...]
+    data: int | str | None
+
+
 @dataclass(eq=False)
 class Product(_OnViews):
     """Computes ``start + a @ b`` for batches of any rank, unless there is a ``condition`` and it is zero.
@@ -241,6 +260,9 @@ class Product(_OnViews):
     A convolution reads its patches through tables of offsets. Given only ``places``, row k of ``b`` starts at
     ``places[k]``. Given ``origins`` too, ``b`` is plain, and element (m, k) of ``a`` is at ``origins[m] + places[k]``.
     ``upcoming`` is a weight that a later primitive reads, which is fetched into the cache meanwhile.
+
+    An ``epilogue`` changes each element before it is stored, and may load from ``operands`` of the result's shape.
+    Given ``destinations``, row m of the result starts at ``destinations[m]``.
     """
 
     a: View
@@ -250,6 +272,25 @@ class Product(_OnViews):
     origins: View | None = None
     condition: View | None = None
     upcoming: View | None = None
+    epilogue: tuple[Step, ...] = ()
+    operands: list[View] = dataclasses.field(default_factory=list)
+    destinations: View | None = None
+
+    def transposed(self) -> Product:
+        (c,), start = self.results, self.start and self.start.transposed()
+        return dataclasses.replace(
+            self, results=[c.transposed()], a=self.b.transposed(), b=self.a.transposed(), start=start
+        )
+
+    def oriented(self) -> Product:
+        """Return the product or its transpose, whichever wastes less on transposes and on empty lanes."""
+
+        def cost(p: Product) -> float:
+            rows, depth, columns = (n if isinstance(n, int) else TYPICAL for n in (*p.a.size[-2:], p.b.size[-1]))
+            moved = sum(n * columns for n, view in ((depth, p.b), (rows, p.results[0])) if view.matrix_strides[1] != 1)
+            return TRANSPOSE_COST * moved + rows * depth * (-columns % LANES)
+
+        return self if self.places or self.epilogue else min(self, self.transposed(), key=cost)
 
     @property
     def work(self) -> Size:
@@ -260,12 +301,13 @@ class Product(_OnViews):
 class Winograd(_OnViews):
     """Convolves a padded image with 3x3 filters, to a result of even height and width. Both have channels last.
 
-    The other results are a flag that it sets if a value is not finite, and room for the transformed filters. The
-    dimensions of ``filters`` are the panel, the channel, the two of the taps, and the filter within the panel.
+    The other result is a flag that it sets if a value is not finite. ``filters`` has a column for each, whose rows
+    are in the ``order`` of a filter's dimensions.
     """
 
     image: View
     filters: View
+    order: Sequence[int]
     bias: View | None
 
     @property

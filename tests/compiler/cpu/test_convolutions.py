@@ -12,7 +12,7 @@ from test_products import cases as seeded
 
 import rig
 from aotmod.compiler.cpu import scheduling
-from aotmod.compiler.cpu.primitives import Winograd
+from aotmod.compiler.cpu.primitives import Product, Winograd
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.parametrize("cpu", rig.TARGETS.values(), ids=rig.TARGETS)
@@ -129,3 +129,25 @@ def test_what_follows_a_convolution_takes_its_layout(cpu):
             return results[r.randrange(3)], results[-1]
 
         check(function, [x, weight], cpu, scale=100)
+
+
+EPILOGUES = [
+    lambda y, scale, other: (y * scale + 1).clamp(0, 6),
+    lambda y, scale, other: F.silu(y),
+    lambda y, scale, other: F.leaky_relu(y + other) - scale,
+    lambda y, scale, other: F.pad(y.relu(), [1, 1, 2, 0]),
+    lambda y, scale, other: torch.cat([y * scale, other], 1),
+]
+
+
+def test_epilogues(cpu):
+    spy = mock.Mock(wraps=scheduling._EMITTERS[Product])
+    for r, dtype in cases(cpu, [torch.float32, torch.float32, torch.float64]):
+        filters, taps, finish = r.choice([32, 48, 63, 80]), r.choice([1, 3]), r.choice(EPILOGUES)
+        x = image(r, (r.choice([1, 3]), r.choice([3, 16]), 29, r.choice([24, 31])), dtype, 1)
+        weight, scale = torch.randn(filters, x.shape[1], taps, taps, dtype=dtype), torch.randn(filters, 1, 1).to(dtype)
+        other = image(r, (len(x), filters, *x.shape[2:]), dtype, 1)
+        function = lambda x, weight, *rest, f=finish: f(F.conv2d(x, weight, padding="same"), *rest)
+        with mock.patch.dict(scheduling._EMITTERS, {Product: spy}):
+            check(function, [x, weight, scale, other], cpu, scale=30)
+        assert spy.call_args.args[0].epilogue

@@ -14,7 +14,7 @@ from . import elements
 from .control import coordinates, either, function, loop, parallel, target
 from .loop_nests import GRAIN, vectors
 from .table import Table
-from .values import Int, Value, as_value, ceil_div, shuffle, smaller
+from .values import Int, Value, as_value, ceil_div, instruction, select, shuffle, smaller
 
 BAND = 64  # rows that a thread transposes at a time
 PAIRS = torch.int32  # the dtype of a matrix whose elements are each two neighbouring bfloat16
@@ -61,14 +61,9 @@ class Matrix(NamedTuple):
         return vectors(0, self.columns, lanes_of(self.dtype), self.columns, is_short)
 
 
-def strides_of(view: View) -> tuple[Int, Int]:
-    """Return the strides of a view's last two dimensions. A dimension of size 1 counts as dense."""
-    return 1 if view.size[-2] == 1 else view.stride[-2], 1 if view.size[-1] == 1 else view.stride[-1]
-
-
 def matrices_of(view: View, table: Table) -> Callable[[Sequence[Int]], Matrix]:
     """Return a function that gives a view's matrix at some indices of its batch dimensions."""
-    numbers = map(table.number, (*view.size[-2:], *strides_of(view)))
+    numbers = map(table.number, (*view.size[-2:], *view.matrix_strides))
     first = Matrix(table.pointer(view.buffer, view.offset), view.dtype, *numbers)
     outer = [0 if n == 1 else table.number(stride) for n, stride in zip(view.size[:-2], view.stride)]
     offset = lambda indices: sum(index * stride for index, stride in zip(indices, outer))
@@ -82,9 +77,15 @@ def exchanged(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
 
 
 def transposed(square: Sequence[Value]) -> list[Value]:
-    rows, distance = list(square), 1
-    while distance < len(rows):
-        for index in (index for index in range(len(rows)) if not index & distance):
+    """Transpose within each 128 bits by interleaving, then exchange those parts. Each shuffle is one instruction."""
+    rows, lanes = list(square), len(square)
+    distance = part = 2 if square[0].kind == "double" else 4
+    low = [i // part * part + i % part // 2 + i % 2 * lanes for i in range(lanes)]
+    for _ in range(part // 2):
+        pairs = [(rows[i], rows[i + part // 2]) for i in range(lanes) if i % part < part // 2]
+        rows = [shuffle(*pair, [place + half for place in low]) for pair in pairs for half in (0, part // 2)]
+    while distance < lanes:
+        for index in (index for index in range(lanes) if not index & distance):
             rows[index], rows[index + distance] = exchanged(rows[index], rows[index + distance], distance)
         distance *= 2
     return rows
@@ -123,9 +124,18 @@ def _assign_by_squares(to: Matrix, source: Matrix) -> None:
             height, width = to.rows - row, to.columns - column
             corner, part = lines.row_range(column, 0).column_range(row, 0), to.row_range(row, 0).column_range(column, 0)
             for is_whole in either((height >= lanes) & (width >= lanes)):
-                # Indices past an edge repeat the last line. Stores then go backwards, so that its own comes last.
-                within = lambda index, count: index if is_whole else smaller(index, count - 1)  # noqa: B023
-                loaded = [corner.load(within(i, width), 0, None if is_whole else height) for i in range(lanes)]
-                square = transposed(loaded)
-                for index in range(lanes) if is_whole else reversed(range(lanes)):
-                    part.store(within(index, height), 0, square[index], None if is_whole else width)
+                loaded = [line.load(0, 0, None if is_whole else height) for line in _rows(corner, is_whole or width)]
+                stores = list(zip(_rows(part, is_whole or height), transposed(loaded)))
+                for line, value in stores if is_whole else reversed(stores):  # so that the last line's own comes last
+                    line.store(0, 0, value, None if is_whole else width)
+
+
+def _rows(matrix: Matrix, count: Int) -> Iterator[Matrix]:
+    """Yield the rows of a square. Past ``count`` the last is repeated, unless that is True.
+
+    The pointer is frozen, or LLVM would give each row a counter of its own, and run out of registers.
+    """
+    pointer, step = instruction("freeze {0}", "ptr", 0, matrix.data), matrix.row_stride * matrix.dtype.itemsize
+    for index in range(1, lanes_of(matrix.dtype) + 1):
+        yield matrix._replace(data=pointer)
+        pointer += select(count is True or index < count, step, 0)

@@ -3,13 +3,15 @@
 At an edge a tile repeats its last row or column, so that it needs no other form there.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..expressions import opmath
+from ..primitives import Step
 from . import elements
 from .control import Variable, function, loop, stack, target, when
 from .matrices import PAIRS, Matrix, exchanged, lanes_of, transposed
@@ -46,19 +48,40 @@ class Operands(NamedTuple):
     start: Matrix | None = None
     places: Value | None = None
     origins: Value | None = None
+    destinations: Value | None = None
+    epilogue: tuple[Step, ...] = ()
+    operands: tuple[Matrix, ...] = ()
+
+    def with_results(self, change: Callable[[Matrix], Matrix]) -> "Operands":
+        """Change the result, and all that has its shape."""
+        start, operands = self.start and change(self.start), tuple(map(change, self.operands))
+        return self._replace(c=change(self.c), start=start, operands=operands)
 
     def row_range(self, first: Int, count: Int) -> "Operands":
-        c, a = self.c.row_range(first, count), self.a.row_range(first, count)
-        origins = None if self.origins is None else self.origins + first * 8
-        return self._replace(c=c, a=a, start=self.start and self.start.row_range(first, count), origins=origins)
+        part = self.with_results(lambda matrix: matrix.row_range(first, count))
+        origins, destinations = _from(self.origins, first), _from(self.destinations, first)
+        return part._replace(a=self.a.row_range(first, count), origins=origins, destinations=destinations)
 
     def depth_range(self, first: Int, count: Int) -> "Operands":
-        places = None if self.places is None else self.places + first * 8
-        return self._replace(a=self.a.column_range(first, count), b=self.b.row_range(first, count), places=places)
+        a, b = self.a.column_range(first, count), self.b.row_range(first, count)
+        return self._replace(a=a, b=b, places=_from(self.places, first))
 
     def column_range(self, first: Int, count: Int) -> "Operands":
-        c, b = self.c.column_range(first, count), self.b.column_range(first, count)
-        return self._replace(c=c, b=b, start=self.start and self.start.column_range(first, count))
+        part = self.with_results(lambda matrix: matrix.column_range(first, count))
+        return part._replace(b=self.b.column_range(first, count))
+
+
+def _from(table: Value | None, first: Int) -> Value | None:
+    return None if table is None else table + first * 8
+
+
+def _row(matrix: Matrix, table: Value | None, row: Int) -> Matrix:
+    start = matrix.at(row) if table is None else matrix.data + _offset(table, row) * matrix.dtype.itemsize
+    return matrix._replace(data=start)
+
+
+def _offset(table: Value, index: Int) -> Value:
+    return elements.load(table + index * 8, torch.int64)
 
 
 class Tile(NamedTuple):
@@ -84,7 +107,7 @@ class Ahead(NamedTuple):
 @function
 def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fetches_results: bool) -> None:
     """Compute ``c = a @ b + start``, or ``c += a @ b`` if it ``adds``. A tile's last vector may be partial."""
-    c, a, b, start, places, origins = p
+    c, a, b, start, places, origins, *_ = p
     lanes = lanes_of(b.dtype)
     columns = [(v * lanes, c.columns - v * lanes if v == tile.vectors - 1 else None) for v in range(tile.vectors)]
     zeros = constant(0, elements.kind_of(sum_dtype(b.dtype)), lanes)
@@ -94,31 +117,52 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
         for _ in when(start is not None and adds):
             for total in itertools.chain(*sums):
                 total.set(zeros)
-        lines = [a.at(row) if origins is None else a.data + _offset(origins, row) * a.dtype.itemsize for row in rows]
-        for row, (column, _) in itertools.product(rows, columns) if fetches_results else ():
-            elements.prefetch(c.at(row + tile.rows, column), 3)
+        lines, results = [_row(a, origins, row) for row in rows], [_row(c, p.destinations, row) for row in rows]
+        step = (
+            0
+            if p.destinations is None
+            else (_offset(p.destinations, rows[1 % tile.rows]) - _offset(p.destinations, first)) * tile.rows
+        )
+        for result, (column, _) in itertools.product(results, columns) if fetches_results else ():
+            elements.prefetch(result.at(tile.rows, column + step), 3)
+        following = None if places is None else Variable(_offset(places, 0))
         for k in loop(0, a.columns):
             for ahead in aheads:
                 fetched = (ahead.done + first // tile.rows * a.columns) * ahead.pace + k * ahead.pace
                 elements.prefetch(ahead.start + fetched + fetched // ahead.run * ahead.gap, 2)
-            place = k * b.row_stride if places is None or origins is not None else _offset(places, k)
-            along = k * a.column_stride if places is None or origins is None else _offset(places, k)
+            place, along = k * b.row_stride, k * a.column_stride
+            if following and places is not None:  # read a step early, or LLVM hoists all the loads that wait for it
+                place, along = (following.get(), along) if origins is None else (place, following.get())
+                following.set(_offset(places, smaller(k + 1, a.columns - 1)))
             weights = [b.load(0, place + column, count) for column, count in columns]
-            for pointer, line in zip(lines, sums):
-                factor = elements.load(pointer + along * a.dtype.itemsize, a.dtype)  # broadcast against the row of b
+            for factors, line in zip(lines, sums):
+                factor = elements.load(
+                    factors.data + along * a.dtype.itemsize, a.dtype
+                )  # broadcast against the row of b
                 for weight, total in zip(weights, line):
                     total.set(_multiply_add(factor, weight, total.get()))
         for _ in when(adds):  # at the end, so that a long sum is a sum of short ones
             for row, line in zip(rows, sums):
                 for at, total in zip(columns, line):
                     total.set(total.get() + c.load(row, *at))
-        for row, line in zip(rows, sums):
-            for (column, count), total in zip(columns, line):
-                c.store(row, column, total.get(), count)
+        for at, totals in zip(columns, zip(*sums)):
+            load = functools.cache(lambda matrix, row, at=at: matrix.load(row, *at))  # all rows may share a load
+            for row, result, total in zip(rows, results, totals):
+                value = _finished(p, total.get(), lambda matrix: load(matrix, 0 if matrix.row_stride == 0 else row))  # noqa: B023
+                result.store(0, at[0], value, at[1])
 
 
-def _offset(table: Value, index: Int) -> Value:
-    return elements.load(table + index * 8, torch.int64)
+def _finished(p: Operands, total: Value, load: Callable[[Matrix], Value]) -> Value:
+    """Apply the epilogue to one vector of sums."""
+    values: list[Value] = []
+    for op, dtype, args, data in p.epilogue:
+        if isinstance(data, str):
+            values.append(constant(float.fromhex(data), elements.kind_of(dtype)))
+        elif args:
+            values.append(elements.operate(op, dtype, *(values[index] for index in args)))
+        else:
+            values.append(total if data is None else load(p.operands[data]))
+    return values[-1] if values else total
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

@@ -3,6 +3,7 @@
 Weights may change at any time, so they are read on every call: no packed copy outlives it.
 """
 
+import math
 from typing import NamedTuple
 
 from ..expressions import HALVES, opmath
@@ -13,6 +14,7 @@ from .values import Bool, Int, Value, as_value, ceil_div, equal, larger, select,
 
 DEPTH = 512  # terms of the sum in one block, where partial sums can be stored and resumed
 FEW_ROWS = 56  # below which a lower tile may waste fewer
+CACHED_ROWS = 256  # up to which all of `a` stays in the cache, so that each panel is packed just before its use
 MANY_ROWS = 1024  # from which the wait for weights does not count
 
 
@@ -34,8 +36,9 @@ def choose_tile(rows: Int, columns: Int, lanes: int) -> Tile:
         return Tile(4 if is_low or vectors == 3 else 6, vectors)
     vectors = needed if needed <= 4 else 4 if needed % 4 == 0 and needed % 3 else 3
     height = 4 if is_low else 6 if vectors == 4 else 8
-    is_wasteful = isinstance(rows, int) and 4 < rows < FEW_ROWS and -rows % (height - 1) + 3 < -rows % height
-    return Tile(height - 1 if is_wasteful else height, vectors)
+    if isinstance(rows, int) and 4 < rows < FEW_ROWS:  # a lower tile must save a twentieth of the rows
+        height = min(range(height, 4, -1), key=lambda n: ceil_div(rows, n) * n * (1 + (height - n) / 20))
+    return Tile(height, vectors)
 
 
 def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, aheads: tuple[Ahead, ...] | None = None) -> None:
@@ -44,19 +47,13 @@ def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, aheads: tuple[A
     ``aheads`` is None if all the operands are cached already.
     """
     lanes = lanes_of(p.b.dtype)
-    c, a, b = (each.general()._replace(rows=0, columns=0) for each in (p.c, p.a, p.b))
-    start = p.start and p.start.general()._replace(rows=0, columns=0)
+    general = lambda matrix: matrix.general()._replace(rows=0, columns=0)
+    shared = p.with_results(general)._replace(a=general(p.a)._replace(columns=as_value(p.a.columns)), b=general(p.b))
 
     def run(vectors: int, columns: Int) -> None:
         columns = columns if isinstance(columns, int) and columns % lanes == 0 else as_value(columns)
-        sized = c._replace(rows=as_value(p.c.rows), columns=columns), a._replace(columns=as_value(p.a.columns))
-        by_tiles(
-            Operands(*sized, b, start, p.places, p.origins),
-            adds,
-            Tile(tile.rows, vectors),
-            aheads or (),
-            aheads is not None,
-        )
+        sized = shared._replace(c=shared.c._replace(rows=as_value(p.c.rows), columns=columns))
+        by_tiles(sized, adds, Tile(tile.rows, vectors), aheads or (), aheads is not None)
 
     width = tile.vectors * lanes
     if isinstance(length, int):
@@ -69,11 +66,11 @@ def _one_panel(p: Operands, tile: Tile, length: Int, adds: Bool, aheads: tuple[A
                 run(vectors, width if is_whole else p.c.columns)
 
 
-def in_place(p: Operands, adds: Bool = False) -> None:
+def in_place(p: Operands, adds: Bool = False, aheads: tuple[Ahead, ...] | None = None) -> None:
     """Multiply cached operands without packing. ``a`` must not be 16-bit, and ``b`` and ``c`` need dense rows."""
     tile = choose_tile(p.c.rows, p.c.columns, lanes := lanes_of(p.b.dtype))
     for first in loop(0, p.c.columns, width := tile.vectors * lanes):
-        _one_panel(p.column_range(first, smaller(p.c.columns - first, width)), tile, p.c.columns, adds)
+        _one_panel(p.column_range(first, smaller(p.c.columns - first, width)), tile, p.c.columns, adds, aheads)
 
 
 def by_panels(
@@ -92,8 +89,10 @@ def by_panels(
     depth = smaller(depth, DEPTH) if is_deep else depth
     shares_memory = p.places is not None and p.origins is None  # as the rows of patches do
     room = (384 if target.get().has_masks else 192) << (13 if shares_memory else 10)
+    if packs and isinstance(p.c.rows, int) and p.c.rows <= CACHED_ROWS:
+        room = 32 << 10
     block = smaller(larger(room // (depth * width * dtype.itemsize), 1), ceil_div(p.c.columns, width)) * width
-    group = 8 * tile.rows if tile.rows in (5, 7) else 24 if lanes != 16 else 48 if tile.rows == 6 else 16
+    group = math.lcm(tile.rows, 16 if lanes == 16 else 24)
     sizes = block * depth if packs else 0, group * width if transposes else 0, group * depth if widens else 0
     with scratch(state, *(size * dtype.itemsize for size in sizes)) as (panels, sums, lines):
         for top in loop(0, p.a.columns, DEPTH) if is_deep else [0]:

@@ -8,7 +8,7 @@ from ....runtime.native.target import address_of
 from ..algebra import divide, hint, product
 from ..primitives import Product
 from .control import HAS_TEAM, coordinates, either, loop, parallel, read, stack, target, when, write
-from .matrices import PAIRS, Matrix, assign, lanes_of, matrices_of, strides_of
+from .matrices import PAIRS, Matrix, assign, lanes_of, matrices_of
 from .microkernels import MAX_DOT_ROWS, Operands, by_dots, multiplies_pairs
 from .panels import Upcoming, by_panels, choose_tile
 from .table import Table
@@ -16,8 +16,7 @@ from .values import Bool, Int, Value, ceil_div, constant, convert, equal, extern
 
 SMALL = 1 << 18  # multiplications, up to which neither threads nor packing pay
 MANY_WEIGHTS = 1 << 16
-MAX_UPCOMING = 384 << 10  # bytes of the next weight that are prefetched
-TYPICAL = 64  # what a symbolic size is assumed to be
+MAX_UPCOMING = 128 << 10  # bytes of the next weight that are prefetched
 _GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
 
 Batch = Callable[[Int], Operands]
@@ -30,15 +29,16 @@ def emit_product(p: Product, table: Table) -> None:
 
 def _emit(p: Product, table: Table) -> None:
     (rows, columns), state = p.results[0].size[-2:], table.state
-    if not p.places and isinstance(columns, int) and columns <= MAX_DOT_ROWS and hint(rows) > columns:
-        p = _transposed(p) if strides_of(p.a)[1] == 1 else p
+    is_plain = not (p.places or p.epilogue)  # only tiles read tables and have epilogues
+    if is_plain and isinstance(columns, int) and columns <= MAX_DOT_ROWS and hint(rows) > columns:
+        p = p.transposed() if p.a.matrix_strides[1] == 1 else p
     (rows, columns), count = p.results[0].size[-2:], table.number(product(p.results[0].size[:-2]))
     work, weights = table.number(p.work), table.number(columns * p.a.size[-1])
     is_worth_threads = (work > (SMALL if count == 1 else SMALL // 2)) | (weights >= MANY_WEIGHTS)
-    is_dense_along_sum = strides_of(p.a)[1] == strides_of(p.b)[0] == 1
-    has_dots = is_dense_along_sum and (columns == 1 or strides_of(p.b)[1] != 1) and not p.places
+    is_dense_along_sum = p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
+    has_dots = is_dense_along_sum and (columns == 1 or p.b.matrix_strides[1] != 1) and is_plain
     is_few = has_dots and table.number(rows) <= MAX_DOT_ROWS
-    fits_blas, blas = _blas_of(p, table)
+    fits_blas, blas = _blas_of(p, table) if is_plain else (False, None)
     uses_blas = blas is not None and _blas_is_faster(p, table)
     if rows == 1 and count == 1 and p.a.dtype is torch.float32 and is_worth_threads is not False:
         # For one row, BLAS starts threads on some CPUs only, and a fork hangs on threads that its parent started.
@@ -47,7 +47,7 @@ def _emit(p: Product, table: Table) -> None:
         is_worth_threads &= has_team
         uses_blas = blas is not None and weights >= 1 << 20
         uses_blas = uses_blas if uses_blas is False else uses_blas & equal(has_team, 0) & (_thread_count() > 1)
-    wide = _oriented(p)
+    wide = p.oriented()
     few, many = _batches(p, table, has_dots), _batches(wide, table, multiplies_pairs() and _has_pairs(wide))
     for is_blas in either(uses_blas & fits_blas):
         if is_blas and blas:
@@ -63,26 +63,10 @@ def _emit(p: Product, table: Table) -> None:
                 _emit_tiles(wide, many, count, is_worth_threads, table)
 
 
-def _transposed(p: Product) -> Product:
-    views = [p.results[0].transposed()], p.b.transposed(), p.a.transposed(), p.start and p.start.transposed()
-    return Product(*views, upcoming=p.upcoming)
-
-
-def _oriented(p: Product) -> Product:
-    """Return the product or its transpose, whichever transposes fewer elements on the way to and from the tiles."""
-    typical = lambda size: size if isinstance(size, int) else TYPICAL
-
-    def cost(q: Product) -> int:
-        views = q.b, q.results[0]
-        return sum(typical(view.size[-2]) * typical(view.size[-1]) for view in views if strides_of(view)[1] != 1)
-
-    return p if p.places else min(p, _transposed(p), key=cost)
-
-
 def _has_pairs(p: Product) -> bool:
     """Tell whether a product's bfloat16 elements can be taken two at a time along the sum."""
     numbers = p.a.size[-1], *p.a.stride[:-1], *p.b.stride[:-2], p.b.stride[-1]
-    is_dense = p.a.dtype is p.b.dtype is torch.bfloat16 and strides_of(p.a)[1] == strides_of(p.b)[0] == 1
+    is_dense = p.a.dtype is p.b.dtype is torch.bfloat16 and p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
     return is_dense and not p.places and p.b.stride[-1] != 1 and all(divide(n, 2)[1] == 0 for n in numbers)
 
 
@@ -90,7 +74,10 @@ def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
     sizes = list(map(table.number, p.results[0].size[:-2]))
     c_at, a_at, b_at = (matrices_of(view, table) for view in (p.results[0], p.a, p.b))
     start_at = matrices_of(p.start, table) if p.start else None
-    tables = [view and table.pointer(view.buffer, view.offset) for view in (p.places, p.origins)]
+    places, origins, destinations = (
+        view and table.pointer(view.buffer, view.offset) for view in (p.places, p.origins, p.destinations)
+    )
+    operands = [matrices_of(view, table) for view in p.operands]
 
     def paired(m: Matrix) -> Matrix:
         return Matrix(m.data, PAIRS, m.rows, m.columns // 2, m.row_stride // 2)
@@ -100,7 +87,8 @@ def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
         a, b = a_at(indices), b_at(indices)
         if may_pair and _has_pairs(p):
             a, b = paired(a), paired(b.transposed()).transposed()
-        return Operands(c_at(indices), a, b, start_at(indices) if start_at else None, *tables)
+        start, others = start_at(indices) if start_at else None, tuple(at(indices) for at in operands)
+        return Operands(c_at(indices), a, b, start, places, origins, destinations, p.epilogue, others)
 
     return batch
 
@@ -150,9 +138,9 @@ def _thread_count() -> Value:
 
 def _blas_of(p: Product, table: Table) -> tuple[Bool, Batch | None]:
     """Return whether BLAS takes these sizes, and operands with dense rows of ``c``, or None if BLAS never applies."""
-    p = p if strides_of(p.results[0])[1] == 1 else _transposed(p)
+    p = p if p.results[0].matrix_strides[1] == 1 else p.transposed()
     views = p.results[0], p.a, p.b
-    is_plain = not p.places and all(view.dtype is p.a.dtype and 1 in strides_of(view) for view in views)
+    is_plain = all(view.dtype is p.a.dtype and 1 in view.matrix_strides for view in views)
     if not (is_plain and p.a.dtype in _GEMM and address_of(_GEMM[p.a.dtype])):
         return False, None
     batch, fits = _batches(p, table, may_pair=False), True
@@ -169,8 +157,8 @@ def _row_major(m: Matrix) -> Matrix:
 def _blas_is_faster(p: Product, table: Table) -> Bool:
     rows, columns, depth = map(table.number, (*p.results[0].size[-2:], p.a.size[-1]))
     few, weights, cpu = smaller(rows, columns), larger(rows, columns) * depth, target.get()
-    is_linear = strides_of(p.a)[1] == strides_of(p.b)[0] == 1 and (weights >= MANY_WEIGHTS) & (depth > 64)
-    transposes = strides_of(_oriented(p).results[0])[1] != 1
+    is_linear = p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1 and (weights >= MANY_WEIGHTS) & (depth > 64)
+    transposes = p.oriented().results[0].matrix_strides[1] != 1
     is_too_deep = transposes and smaller(few, 48) * depth * p.a.dtype.itemsize > 1152 << 10
     if cpu.cpu.startswith("znver") and cpu.vector_bytes > 16:  # tiles win on AMD, but with AVX2 only for linear layers
         is_ahead = not cpu.has_masks and equal(is_linear, False)

@@ -4,6 +4,7 @@ Each 4x4 tile of the image and each filter is transformed to 16 points. Each poi
 channels, and the 16 results are transformed back to 2x2 pixels. A vector's lanes are channels or filters throughout.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,14 +12,15 @@ import torch
 from ..algebra import hint
 from ..primitives import Winograd
 from . import elements
-from .control import Variable, coordinates, function, loop, parallel, scratch, when, write
-from .matrices import Matrix, lanes_of
-from .microkernels import Operands
-from .panels import in_place
+from .control import Variable, coordinates, function, loop, parallel, scratch, target, when, write
+from .matrices import Matrix, assign, lanes_of, matrices_of
+from .microkernels import Ahead, Operands
+from .panels import choose_tile, in_place
 from .table import Table
 from .values import Int, Value, as_value, ceil_div, compare, constant, smaller
 
 ROOM = 448 << 10  # bytes of a block's transformed tiles and results
+MAX_BLOCK = 96  # tiles, up to which all are one block
 DTYPE = torch.float32
 
 Line = Sequence[Value]
@@ -31,13 +33,14 @@ def _both_ways(transform: Callable[..., Line], square: Sequence[Line]) -> list[V
 
 
 @function
-def _transform_filters(points: Matrix, taps: Matrix, channels: Int) -> None:
-    """Transform one channel of a panel. ``points`` has the rows of all the channels for one point after another."""
+def _transform_filters(points: Matrix, taps: Matrix, strides: tuple[int, int, int], channels: Int) -> None:
+    """Transform some channels of a panel. ``strides`` count the rows of ``taps`` for a channel and for each tap."""
     transform = lambda a, b, c: (a, (a + c + b) * 0.5, (a + c - b) * 0.5, c)
-    for at in taps.vectors(is_short=False):
-        square = [[taps.load(3 * i + j, *at) for j in range(3)] for i in range(3)]
-        for point, value in enumerate(_both_ways(transform, square)):
-            points.store(point * channels, at[0], value, at[1])
+    for channel in loop(0, points.rows):
+        for at in taps.vectors(is_short=False):
+            tap = lambda i, j: taps.load(channel * strides[0] + (i * strides[1] + j * strides[2]), *at)  # noqa: B023
+            for point, value in enumerate(_both_ways(transform, [[tap(i, j) for j in range(3)] for i in range(3)])):
+                points.store(channel + point * channels, at[0], value, at[1])
 
 
 @function
@@ -65,44 +68,89 @@ def _transform_back(pixels: Matrix, row_stride: Int, points: Matrix, bias: Matri
 
 
 def emit_winograd(p: Winograd, table: Table) -> None:
-    out, image, filters, transformed, failed = (
-        table.pointer(view.buffer, view.offset) for view in (p.results[0], p.image, p.filters, *p.results[:0:-1])
-    )
-    panels, channels, _, _, width = map(hint, p.filters.size)
-    matrix = lambda data, start, *shape: Matrix(data + start * DTYPE.itemsize, DTYPE, *shape)
-    for begin, end in parallel(table.state, panels * channels, True):
-        for task in loop(begin, end):
-            points = matrix(transformed, (task // channels * 15 * channels + task) * width, 0, width, width)
-            _transform_filters(points, matrix(filters, task * 9 * width, 0, width, width), as_value(channels))
+    _Convolution(p, table).emit()
 
-    batch, _, height, length = map(table.number, p.results[0].size)
-    grid, bias = [batch, height // 2, length // 2], p.bias and table.pointer(p.bias.buffer, p.bias.offset)
-    step = table.number(p.bias.stride[1]) if p.bias else 0
-    given, made = (list(map(table.number, view.stride)) for view in (p.image, p.results[0]))
-    count, most = batch * grid[1] * grid[2], min(max(ROOM // (64 * (channels + width)) // 24, 1), 2) * 24
-    most = count if isinstance(count, int) and count < 2 * most else most
-    pitches = [most * columns + lanes_of(DTYPE) for columns in (channels, width)]  # points must not share cache sets
 
-    def corner(tile: Int, strides: Sequence[Int]) -> Int:
-        index, row, column = coordinates(tile, grid)
+def _matrix(data: Value, start: Int, *shape: Int) -> Matrix:
+    return Matrix(data + start * DTYPE.itemsize, DTYPE, *shape)
+
+
+class _Convolution:
+    def __init__(self, p: Winograd, table: Table) -> None:
+        self._state, self._order, lanes = table.state, p.order, lanes_of(DTYPE)
+        self._out, self._failed, self._image = (table.pointer(v.buffer, v.offset) for v in (*p.results, p.image))
+        self._out_strides, self._image_strides = (list(map(table.number, v.stride)) for v in (p.results[0], p.image))
+        self._filters, self._bias = matrices_of(p.filters, table)([]), p.bias and matrices_of(p.bias, table)([])
+        self._channels, filters = hint(p.image.size[1]), hint(p.filters.size[1])
+        width = lanes * (4 if target.get().registers == 32 else 2)
+        self._width = width if filters % width == 0 else filters  # of a panel of filters
+        self._panels = filters // self._width
+        batch, _, height, length = map(table.number, p.results[0].size)
+        self._grid = [batch, height // 2, length // 2]
+        self._count, block = math.prod(self._grid), 48 if ROOM >= 48 * 64 * (self._channels + self._width) else 24
+        self._is_one_block = isinstance(self._count, int) and self._count <= MAX_BLOCK
+        self._block = self._count if self._is_one_block else block
+        # The 16 points are a little further apart than they need be, or they would compete for the same cache sets.
+        self._pitches = [self._block * n + lanes for n in (self._channels, self._width)]
+
+    def emit(self) -> None:
+        """Transform all the filters first. With one block of tiles, transform each panel just before its only use."""
+        panel_bytes, state = 16 * self._channels * self._width * DTYPE.itemsize, self._state
+        with scratch(state, 0 if self._is_one_block else self._panels * panel_bytes) as (shared,):
+            for begin, end in () if self._is_one_block else parallel(state, self._panels, True):
+                for panel in loop(begin, end):
+                    self._prepare(shared + panel * panel_bytes, panel)
+            for begin, end in parallel(state, ceil_div(self._count, self._block) * self._panels, True):
+                sizes = *(16 * pitch * DTYPE.itemsize for pitch in self._pitches), panel_bytes * self._is_one_block
+                with scratch(state, *sizes) as (tiles, sums, own):
+                    for task in loop(begin, end):
+                        first, panel = task // self._panels * self._block, task % self._panels
+                        rows = smaller(self._count - first, self._block)
+                        for _ in when((panel < 1) | (task <= begin)):
+                            self._load(tiles, first, rows)
+                        if self._is_one_block:
+                            self._prepare(own, panel)
+                        self._multiply(
+                            sums, tiles, own if self._is_one_block else shared + panel * panel_bytes, rows, panel
+                        )
+                        self._store(sums, first, rows, panel * self._width)
+
+    def _prepare(self, points: Value, panel: Int) -> None:
+        """Transform a panel of filters, after a transposed copy of a few channels of it at a time."""
+        filters, size = self._filters.column_range(panel * self._width, self._width), [self._channels, 3, 3]
+        strides = tuple(math.prod(size[later] for later in self._order[self._order.index(d) + 1 :]) for d in range(3))
+        chunk = lanes_of(DTYPE) if self._order[0] == 0 else self._channels
+        with scratch(self._state, 9 * chunk * self._width * DTYPE.itemsize) as (memory,):
+            for first in loop(0, self._channels, chunk):
+                count = smaller(self._channels - first, chunk)
+                assign(taps := _matrix(memory, 0, 9 * count, self._width, self._width), filters.row_range(9 * first, 0))
+                part = _matrix(points, first * self._width, as_value(count), self._width, self._width)
+                _transform_filters(part, taps._replace(rows=0), strides, as_value(self._channels))
+
+    def _corner(self, tile: Int, strides: Sequence[Int]) -> Int:
+        index, row, column = coordinates(tile, self._grid)
         return index * strides[0] + row * (2 * strides[2]) + column * (2 * strides[3])
 
-    for begin, end in parallel(table.state, ceil_div(count, most) * panels, True):
-        with scratch(table.state, *(16 * pitch * DTYPE.itemsize for pitch in pitches)) as (tiles, sums):
-            for task in loop(begin, end):
-                first, panel = task // panels * most, task % panels
-                rows = smaller(count - first, most)
-                for _ in when((panel < 1) | (task <= begin)):
-                    for row in loop(0, rows):
-                        pixels = matrix(image, corner(first + row, given), 0, channels, as_value(given[3]))
-                        _transform_tile(matrix(tiles, row * channels, 0, 0, pitches[0]), pixels, as_value(given[2]))
-                for point in loop(0, 16):
-                    a = matrix(tiles, point * pitches[0], rows, channels, channels)
-                    b = matrix(transformed, (panel * 16 + point) * channels * width, channels, width, width)
-                    in_place(Operands(matrix(sums, point * pitches[1], rows, width, width), a, b))
-                for row in loop(0, rows):
-                    pixels = matrix(out, corner(first + row, made) + panel * width, 0, width, as_value(made[3]))
-                    start = None if bias is None else matrix(bias, panel * width * step, 0, 0, 0, step)
-                    _transform_back(
-                        pixels, as_value(made[2]), matrix(sums, row * width, 0, 0, pitches[1]), start, failed
-                    )
+    def _load(self, tiles: Value, first: Int, rows: Int) -> None:
+        strides, channels = self._image_strides, self._channels
+        for row in loop(0, rows):
+            pixels = _matrix(self._image, self._corner(first + row, strides), 0, channels, as_value(strides[3]))
+            _transform_tile(_matrix(tiles, row * channels, 0, 0, self._pitches[0]), pixels, as_value(strides[2]))
+
+    def _multiply(self, sums: Value, tiles: Value, filters: Value, rows: Int, panel: Int) -> None:
+        channels, width = self._channels, self._width
+        steps = ceil_div(rows, choose_tile(rows, width, lanes_of(DTYPE)).rows) * channels  # of the sums, for a point
+        following = self._filters.at(0, (panel + 1) * width)
+        pace = as_value(ceil_div(9 * channels * width * DTYPE.itemsize, 16 * steps))
+        for point in loop(0, 16):
+            a = _matrix(tiles, point * self._pitches[0], rows, channels, channels)
+            b = _matrix(filters, point * channels * width, channels, width, width)
+            aheads = (Ahead(following, as_value(point * steps), pace),) if self._is_one_block else None
+            in_place(Operands(_matrix(sums, point * self._pitches[1], rows, width, width), a, b), False, aheads)
+
+    def _store(self, sums: Value, first: Int, rows: Int, column: Int) -> None:
+        strides, width, bias = self._out_strides, self._width, self._bias and self._bias.column_range(column, 0)
+        for row in loop(0, rows):
+            pixels = _matrix(self._out, self._corner(first + row, strides) + column, 0, width, as_value(strides[3]))
+            points = _matrix(sums, row * width, 0, 0, self._pitches[1])
+            _transform_back(pixels, as_value(strides[2]), points, bias, self._failed)

@@ -119,7 +119,9 @@ def _correlate(
         direct.a = View(image.buffer, (*c.size[:2], b.size[1]), (channels * image.stride[1], 0, 0), image.offset)
         direct.origins, direct.places = _origins(t, image, size, windows), _places(t, image, channels, windows, order)
     if uses_winograd:
-        direct.condition = _by_winograd(t, result, image, weight.select(0, 0), bias)
+        # Its sums would turn an infinity into NaN, so if any result is not finite the direct product is done after all.
+        direct.condition = t.write(t.temporary([], torch.int64), 0)
+        t.primitives.append(Winograd([result, direct.condition], image, b.select(0, 0), order, bias))
     t.primitives.append(direct)
     t.copy(out, result._replace(size=out.size))
 
@@ -270,20 +272,3 @@ def _suits_winograd(t: Translator, out: View, weight: View, windows: Sequence[Wi
     is_plain = out.dtype is torch.float32 and [(w.taps, w.stride, w.gap) for w in windows] == [(3, 1, 1)] * 2
     is_wide = type(filters) is type(channels) is int and hint(channels) >= MIN_WINOGRAD_CHANNELS
     return is_plain and is_wide and hint(out.size[0] * product(out.size[2:])) >= MIN_WINOGRAD_PIXELS
-
-
-def _by_winograd(t: Translator, out: View, image: View, weight: View, bias: View | None) -> View:
-    """Convolve by Winograd's F(2x2, 3x3), which takes 16 products for 36. Return whether any result is not finite.
-
-    Its sums would turn an infinity into NaN, so the direct convolution must then be done after all.
-    """
-    filters, channels = map(hint, weight.size[:2])
-    panel = 4 * t.target.vector_bytes // 4 if t.target.registers == 32 else 2 * t.target.vector_bytes // 4
-    panel = panel if filters % panel == 0 else filters
-    weight = weight.unflatten(0, filters // panel, panel).permute(0, 2, 3, 4, 1)
-    failed = t.write(t.temporary([], torch.int64), 0)
-    transformed = t.temporary([filters // panel, 16, channels, panel], weight.dtype)
-    t.primitives.append(
-        Winograd([out, failed, transformed], image, t.copy(t.temporary(weight.size, weight.dtype), weight), bias)
-    )
-    return failed
