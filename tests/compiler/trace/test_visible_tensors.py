@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotmod
-from helpers import close, compile, counts, is_fused, lenient, pair
+from helpers import close, compile, counts, is_fused, lenient, pair, same_training
 
 pytestmark = pytest.mark.usefixtures("hit_path")
 
@@ -272,3 +272,18 @@ def test_a_result_whose_gradient_is_always_none_still_has_its_edge(function):
         assert leaves_behind(out := compiled(x)) == {id(x)}
         out.backward()
         assert x.grad is None
+
+
+def test_a_custom_forward_may_use_no_grad():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.no_grad():
+                return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 3
+
+    same_training(compile(lambda x: Doubled.apply(x), backend="aten"), Doubled.apply, torch.ones(2, requires_grad=True))
+    assert counts() == (1, 1)

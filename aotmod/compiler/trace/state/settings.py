@@ -53,7 +53,8 @@ def change(r: Recording, setter: Callable[..., object], /, *args: object) -> Non
 @contextlib.contextmanager
 def restored(r: Recording) -> Iterator[None]:
     """Put back each setting that the block changes."""
-    around, r.settings.changed = r.settings.changed, {}
+    around = r.settings.changed  # grad mode counts as changed from the start, since autograd turns it off unseen
+    r.settings.changed = {(torch.is_grad_enabled,): (callees.set_grad_enabled, torch.is_grad_enabled())}
     try:
         yield
     finally:
