@@ -1,6 +1,6 @@
 """Run the benchmarks, each in a process of its own, and write a table, JSON and a chart to benchmarks/out/.
 
-python benchmarks/run.py [calls decoding depth layers models no_compiler serving shapes start steps tracing]
+python benchmarks/run.py [calls decoding depth layers models no_compiler quantised serving shapes start steps tracing]
 """
 
 import argparse
