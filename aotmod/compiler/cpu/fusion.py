@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from . import expressions, splitting
+from . import expressions, prologues, splitting
 from .algebra import Size, divide, hint, least
 from .epilogues import with_epilogues
 from .expressions import Expr
@@ -17,9 +17,10 @@ _FREE = ("load", "index", "constant", "number")
 _CHEAP = (*_FREE, "cast", "neg", "add", "sub", "mul", "lt", "le", "eq", "ne", "xor", "where")
 
 
-def fuse(primitives: Sequence[Primitive], outputs: set[Buffer]) -> list[Primitive]:
+def fuse(primitives: Sequence[Primitive], outputs: set[Buffer], lanes: int) -> list[Primitive]:
     primitives = _inlined(_needed(primitives, outputs), outputs)
     primitives = _without_copies(_with_checks_first(_needed(primitives, outputs)), outputs)
+    primitives = prologues.with_prologues(primitives, outputs, lanes)
     primitives = splitting.with_sums_in_parts(_merged(splitting.with_transposes_apart(primitives)))
     return with_epilogues(_with_values_in_registers(primitives, outputs), outputs)
 

@@ -34,6 +34,7 @@ class Buffer:
     is_opaque: bool = False  # only ATen can read it, as when it is complex
     stays: bool = False  # it is computed into memory, and never inlined into its users
     base: Buffer | None = None  # what an ATen call's result is a view of
+    formula: Formula | None = None  # if it has no memory, and products compute its elements as they need them
 
     @property
     def memory(self) -> Buffer:
@@ -84,6 +85,11 @@ class View(NamedTuple):
     def matrix_strides(self) -> Sizes:
         """Return the strides of the last two dimensions. A dimension of size 1 counts as dense."""
         return tuple(1 if n == 1 else stride for n, stride in zip(self.size[-2:], self.stride[-2:]))
+
+    def sources(self) -> list[View]:
+        """Return the views of the memory that its elements come from."""
+        formula = self.buffer.formula
+        return [load.data.buffer.whole() for load in formula.loop.loads] if formula else [self]
 
     def replaced(self, dim: int, size: Sequence[Size], stride: Sequence[Size], offset: Size = 0) -> View:
         """Replace one dimension by any number of others."""
@@ -201,6 +207,21 @@ class Loop:
         return min(dims, key=cost, default=None)
 
 
+class Formula(NamedTuple):
+    """Defines a matrix by the loop that would write it. The first ``rank`` of its dimensions number the dense lines."""
+
+    loop: Loop
+    rank: int
+
+    @property
+    def value(self) -> Expr:
+        return self.loop.stores[0].value
+
+    @property
+    def lines(self) -> Size:
+        return product(self.loop.size[: self.rank])
+
+
 @dataclass(eq=False)
 class _OnViews:
     """Writes the views in ``results``, and reads the views in all its other fields."""
@@ -215,7 +236,7 @@ class _OnViews:
     @property
     def views(self) -> list[View]:
         values = (each for value in vars(self).values() for each in (value if type(value) is list else [value]))
-        return [value for value in values if isinstance(value, View)]
+        return [source for value in values if isinstance(value, View) for source in value.sources()]
 
     @property
     def reads(self) -> set[Buffer]:
@@ -275,6 +296,11 @@ class Product(_OnViews):
     epilogue: tuple[Step, ...] = ()
     operands: list[View] = dataclasses.field(default_factory=list)
     destinations: View | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        """Tell whether both factors are in memory, and neither is computed by a formula."""
+        return not (self.a.buffer.formula or self.b.buffer.formula)
 
     def transposed(self) -> Product:
         (c,), start = self.results, self.start and self.start.transposed()

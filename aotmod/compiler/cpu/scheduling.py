@@ -41,7 +41,7 @@ def lower(
     """
     translation = Translation(graph, target, kept, shared)
     outputs = [view.buffer for view in translation.outputs if view]
-    fused = fuse(translation.primitives, set(outputs))
+    fused = fuse(translation.primitives, set(outputs), target.vector_bytes // 4)
     if not shared:
         _name_upcoming_weights(fused, translation.inputs)
     prologue = _hoisted(fused, translation.invariant, set(outputs))

@@ -135,6 +135,11 @@ def _rows(matrix: Matrix, count: Int) -> Iterator[Matrix]:
 
     The pointer is frozen, or LLVM would give each row a counter of its own, and run out of registers.
     """
+    if type(matrix) is not Matrix:  # dequantised weights have a pointer for each tensor that they are made from
+        yield from (
+            matrix.row_range(i if count is True else smaller(i, count - 1), 1) for i in range(lanes_of(matrix.dtype))
+        )
+        return
     pointer, step = instruction("freeze {0}", "ptr", 0, matrix.data), matrix.row_stride * matrix.dtype.itemsize
     for index in range(1, lanes_of(matrix.dtype) + 1):
         yield matrix._replace(data=pointer)

@@ -15,20 +15,24 @@ from ..primitives import Step
 from . import elements
 from .control import Variable, function, loop, stack, target, when
 from .matrices import PAIRS, Matrix, exchanged, lanes_of, transposed
+from .quantised import dot_of_bytes
 from .values import Bool, Int, Value, call, ceil_div, constant, convert, fma, smaller, splat
 
 MAX_DOT_ROWS = 8
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype is PAIRS else opmath(dtype)
+    return torch.float32 if dtype is PAIRS else torch.int32 if dtype in elements.QUADS.values() else opmath(dtype)
 
 
 def multiplies_pairs() -> bool:
     return "avx512bf16" in target.get().features
 
 
-def _multiply_add(a: Value, b: Value, total: Value) -> Value:
+def _multiply_add(a: Value, b: Value, total: Value, dtype: torch.dtype) -> Value:
+    """Return ``total + a * b``, where ``a`` was loaded as ``dtype``. One of two quads is signed."""
+    if dtype in elements.QUADS.values():
+        return dot_of_bytes(a, b, total) if dtype is elements.QUADS[torch.uint8] else dot_of_bytes(b, a, total)
     if a.kind != "i32":
         return fma(a, b, total)
     if multiplies_pairs():
@@ -140,7 +144,7 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
                     factors.data + along * a.dtype.itemsize, a.dtype
                 )  # broadcast against the row of b
                 for weight, total in zip(weights, line):
-                    total.set(_multiply_add(factor, weight, total.get()))
+                    total.set(_multiply_add(factor, weight, total.get(), a.dtype))
         for _ in when(adds):  # at the end, so that a long sum is a sum of short ones
             for row, line in zip(rows, sums):
                 for at, total in zip(columns, line):
@@ -197,10 +201,12 @@ def by_dots(c: Matrix, a: Matrix, b: Matrix, start: Matrix | None, height: int) 
                 for k in loop(0, whole, lanes):
                     for column in columns:
                         elements.prefetch(lines.at(column, k) + bytes_ahead, 3)
-                    _accumulate(sums, [a.load(i, k) for i in rows], [lines.load(j, k) for j in columns])
+                    _accumulate(sums, [a.load(i, k) for i in rows], [lines.load(j, k) for j in columns], a.dtype)
                 for _ in when(whole < a.columns):
                     rest = whole, a.columns - whole
-                    _accumulate(sums, [a.load(i, *rest) for i in rows], [lines.load(j, *rest) for j in columns])
+                    _accumulate(
+                        sums, [a.load(i, *rest) for i in rows], [lines.load(j, *rest) for j in columns], a.dtype
+                    )
                 totals.store(top // height * lanes + offset, 0, _totals([total.get() for total in sums]))
         for top in loop(0, c.rows, height):
             square = totals.row_range(top // height * lanes, lanes)
@@ -213,6 +219,6 @@ def by_dots(c: Matrix, a: Matrix, b: Matrix, start: Matrix | None, height: int) 
                     c.store(top + r, column, total + start.load(top + r, column, left) if start else total, left)
 
 
-def _accumulate(sums: Sequence[Variable], rows: Sequence[Value], columns: Sequence[Value]) -> None:
+def _accumulate(sums: Sequence[Variable], rows: Sequence[Value], columns: Sequence[Value], dtype: torch.dtype) -> None:
     for total, (row, column) in zip(sums, ((row, column) for row in rows for column in columns)):
-        total.set(_multiply_add(row, column, total.get()))
+        total.set(_multiply_add(row, column, total.get(), dtype))

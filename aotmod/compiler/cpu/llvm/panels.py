@@ -82,7 +82,8 @@ def by_panels(
     dense, each group's sums are transposed into it.
     """
     lanes, dtype = lanes_of(p.b.dtype), opmath(p.b.dtype)
-    width, transposes, widens = tile.vectors * lanes, p.c.column_stride != 1, p.a.dtype in HALVES
+    width, transposes = tile.vectors * lanes, p.c.column_stride != 1
+    widens = p.a.dtype in HALVES or type(p.a) is not Matrix
     depth = p.a.columns
     is_shallow = isinstance(depth, int) and depth <= 2 * DEPTH
     is_deep = (packs or p.origins is not None) and not transposes and p.c.dtype not in HALVES and not is_shallow

@@ -6,11 +6,13 @@ import torch
 
 from ....runtime.native.target import address_of
 from ..algebra import divide, hint, product
-from ..primitives import Product
+from ..primitives import Product, View
 from .control import HAS_TEAM, coordinates, either, loop, parallel, read, stack, target, when, write
+from .elements import QUADS
 from .matrices import PAIRS, Matrix, assign, lanes_of, matrices_of
 from .microkernels import MAX_DOT_ROWS, Operands, by_dots, multiplies_pairs
 from .panels import Upcoming, by_panels, choose_tile
+from .quantised import by_strips, dequantised, strip_width
 from .table import Table
 from .values import Bool, Int, Value, ceil_div, constant, convert, equal, external, larger, smaller
 
@@ -37,10 +39,12 @@ def _emit(p: Product, table: Table) -> None:
     is_worth_threads = (work > (SMALL if count == 1 else SMALL // 2)) | (weights >= MANY_WEIGHTS)
     is_dense_along_sum = p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
     has_dots = is_dense_along_sum and (columns == 1 or p.b.matrix_strides[1] != 1) and is_plain
-    is_few = has_dots and table.number(rows) <= MAX_DOT_ROWS
-    fits_blas, blas = _blas_of(p, table) if is_plain else (False, None)
+    formula = p.b.buffer.formula
+    strip = strip_width(formula) if formula and is_plain and p.b.stride[1] == 1 else 0
+    is_few = (has_dots or strip > 0) and table.number(rows) <= MAX_DOT_ROWS
+    fits_blas, blas = _blas_of(p, table) if is_plain and p.is_stored else (False, None)
     uses_blas = blas is not None and _blas_is_faster(p, table)
-    if rows == 1 and count == 1 and p.a.dtype is torch.float32 and is_worth_threads is not False:
+    if rows == 1 and count == 1 and p.a.dtype is torch.float32 and is_worth_threads is not False and p.is_stored:
         # For one row, BLAS starts threads on some CPUs only, and a fork hangs on threads that its parent started.
         # So until there are some, that choice is left to BLAS, or the product does without.
         has_team = read(state + HAS_TEAM, "i64") > 0
@@ -57,7 +61,9 @@ def _emit(p: Product, table: Table) -> None:
                 _by_blas(blas(index))
             continue
         for uses_dots in either(is_few):
-            if uses_dots:
+            if uses_dots and strip:
+                _emit_strips(few(0), strip, is_worth_threads, state)
+            elif uses_dots:
                 _emit_dots(few, count, is_worth_threads, state)
             else:
                 _emit_tiles(wide, many, count, is_worth_threads, table)
@@ -66,27 +72,35 @@ def _emit(p: Product, table: Table) -> None:
 def _has_pairs(p: Product) -> bool:
     """Tell whether a product's bfloat16 elements can be taken two at a time along the sum."""
     numbers = p.a.size[-1], *p.a.stride[:-1], *p.b.stride[:-2], p.b.stride[-1]
-    is_dense = p.a.dtype is p.b.dtype is torch.bfloat16 and p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
-    return is_dense and not p.places and p.b.stride[-1] != 1 and all(divide(n, 2)[1] == 0 for n in numbers)
+    is_dense = p.is_stored and p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
+    is_even = p.b.stride[-1] != 1 and all(divide(n, 2)[1] == 0 for n in numbers)
+    return p.a.dtype is p.b.dtype is torch.bfloat16 and is_dense and is_even and not p.places
+
+
+def _matrices(view: View, table: Table) -> Callable[[Sequence[Int]], Matrix]:
+    matrix = view.buffer.formula and dequantised(view, table)
+    return (lambda _: matrix) if matrix else matrices_of(view, table)
 
 
 def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
     sizes = list(map(table.number, p.results[0].size[:-2]))
-    c_at, a_at, b_at = (matrices_of(view, table) for view in (p.results[0], p.a, p.b))
+    c_at, a_at, b_at = (_matrices(view, table) for view in (p.results[0], p.a, p.b))
     start_at = matrices_of(p.start, table) if p.start else None
     places, origins, destinations = (
         view and table.pointer(view.buffer, view.offset) for view in (p.places, p.origins, p.destinations)
     )
     operands = [matrices_of(view, table) for view in p.operands]
 
-    def paired(m: Matrix) -> Matrix:
-        return Matrix(m.data, PAIRS, m.rows, m.columns // 2, m.row_stride // 2)
+    def joined(m: Matrix) -> Matrix:
+        """Take neighbours along the sum together, as elements of four bytes."""
+        count = 4 // m.dtype.itemsize
+        return Matrix(m.data, QUADS.get(m.dtype, PAIRS), m.rows, m.columns // count, m.row_stride // count)
 
     def batch(index: Int) -> Operands:
         indices = coordinates(index, sizes)
         a, b = a_at(indices), b_at(indices)
-        if may_pair and _has_pairs(p):
-            a, b = paired(a), paired(b.transposed()).transposed()
+        if a.dtype in QUADS or (may_pair and _has_pairs(p)):
+            a, b = joined(a), joined(b.transposed()).transposed()
         start, others = start_at(indices) if start_at else None, tuple(at(indices) for at in operands)
         return Operands(c_at(indices), a, b, start, places, origins, destinations, p.epilogue, others)
 
@@ -113,6 +127,12 @@ def _emit_dots(batch: Batch, count: Int, is_worth_threads: Bool, state: Value) -
         by_dots(*(each and each.general() for each in part[:4]), height)
 
 
+def _emit_strips(p: Operands, width: int, is_worth_threads: Bool, state: Value) -> None:
+    height = min(p.c.rows if isinstance(p.c.rows, int) else 4, target.get().registers // 8)
+    for _, begin, end in _shares(1, p.c.columns, width, is_worth_threads, state):
+        by_strips(*(each and each.general() for each in p.column_range(begin, end - begin)[:4]), height)
+
+
 def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, table: Table) -> None:
     (c, _, b, *_), state, upcoming = batch(0), table.state, None
     if p.upcoming and count == 1:
@@ -122,7 +142,7 @@ def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, ta
     tile = choose_tile(c.rows, c.columns, lanes := lanes_of(b.dtype))
     is_small = isinstance(p.work, int) and (hint(rows * columns * p.a.size[-1]) <= SMALL or hint(rows) <= 16)
     is_read_in_place = b.column_stride == 1 and (is_small or (isinstance(rows, int) and rows <= 16))
-    packs = bool(p.origins or not p.places) and not is_read_in_place
+    packs = bool(p.b.buffer.formula) or (bool(p.origins or not p.places) and not is_read_in_place)
     if hint(columns) >= hint(rows):  # each thread packs the columns that it needs
         for index, begin, end in _shares(count, c.columns, tile.vectors * lanes, is_worth_threads, state):
             by_panels(batch(index), tile, packs, begin, end, state, upcoming)
