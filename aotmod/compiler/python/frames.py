@@ -35,6 +35,7 @@ class Frames:
         self._libraries = {*sys.stdlib_module_names, "aotmod", *libraries}
         self._ending: BaseException | None = None
         self.last_loop: Place | None = None
+        self.instructions = 0  # how many have called their hook
 
     def close(self) -> None:
         self._ending = GeneratorExit()

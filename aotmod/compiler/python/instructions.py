@@ -33,6 +33,7 @@ class Instructions:
 
     def hook(self, operands: tuple[Any, ...]) -> Any:
         frames = self.vm.frames
+        frames.instructions += 1
         frames.check()
         try:
             return getattr(self, operands[-1])(*operands[:-1])

@@ -186,7 +186,9 @@ class _UserBackward(torch.autograd.Function):
 def differentiable_backward(computation: Computation, inputs: list[Any], gradients: list[Any], states: States) -> Any:
     """Serve ``create_graph=True`` by running the joint graph again from the inputs, with autograd recording."""
     if not all(computation.regions):
-        where = "a custom backward in the step of a scan, or a scan or a Function.apply that an older release stored"
+        where = (
+            "a custom backward in a scan or a rolled loop, or a scan or a Function.apply that an older release stored"
+        )
         raise CompileError(f"create_graph=True cannot pass through {where}. {_USE_ORIGINAL}")
     with drawing_from(states):
         graph, steps = computation.graph, computation.steps

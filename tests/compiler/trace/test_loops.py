@@ -17,6 +17,7 @@ import aotmod
 from aotmod import twin
 from aotmod.runtime.native import loader
 from helpers import close, compile, counts, gradients, is_fused, lenient, pair, same_training
+from recurrent import Spike
 
 
 class Looping(nn.Module):
@@ -159,10 +160,23 @@ def reading_a_value_afterwards(self, xs):
     return h * 2 if h.abs().max() < 5 else h
 
 
+def spiking(self, xs):
+    level, spikes = zeros(xs), []
+    for x in xs:
+        level = 0.9 * level + self.cell(x) - Spike.apply(level - 1).detach()
+        spikes.append(Spike.apply(level - 1))
+    return torch.stack(spikes)
+
+
+def in_comprehensions(self, xs):
+    h, rows = zeros(xs), [self.cell(x) * sum([x[i] for i in range(2)]) for x in xs]
+    return torch.stack([h := self.step(row, h) * (t + 1) / len(xs) for t, row in enumerate(rows)]), h
+
+
 ROLLED = [
     *(over_range, from_no_state, backwards_into_a_tensor, inserting_at_the_front, both_ways, summing_in_place),
     *(looking_back, with_a_delay, using_the_last_step_afterwards, keeping_state_on_the_module, with_masks_and_windows),
-    *(at_every_other_step, with_no_input, with_dropout, reading_a_value_afterwards),
+    *(at_every_other_step, with_no_input, with_dropout, reading_a_value_afterwards, spiking, in_comprehensions),
 ]
 
 
@@ -186,7 +200,7 @@ def test_one_loop_serves_every_length(body):
         agree(compiled, eager, length, training=False)
 
 
-@pytest.mark.parametrize("body", [over_range, summing_in_place, with_dropout])
+@pytest.mark.parametrize("body", [over_range, summing_in_place, with_dropout, spiking])
 def test_a_loop(body):
     compiled, eager = pair(Looping(body), dynamic=True)
     for length in (12, 9, 41):
@@ -223,6 +237,44 @@ def test_a_long_range_is_still_a_range():
 
     compiled, eager = pair(Looping(body))
     agree(compiled, eager, 36)
+    assert counts()[0] == 1 and not steps_of(compiled)
+
+
+def test_custom_functions_that_differ_only_in_their_backward_are_not_rolled():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.factor, None
+
+    def body(self, xs):
+        h = xs[0]
+        for t in range(len(xs)):
+            h = Scaled.apply(h + xs[t], 1 + t / 100)
+        return h
+
+    compiled, eager = pair(Looping(body), backend="aten")
+    agree(compiled, eager, 33)
+    assert counts()[0] == 1 and not steps_of(compiled)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, xs: sum(x * 2 for x in xs),
+        lambda self, xs: torch.stack(list({t: xs[t] * 2 for t in range(len(xs))}.values())),
+        lambda self, xs: torch.stack([row * 2 for x in xs for row in x]),
+        lambda self, xs: torch.stack([x * 2 for t, x in enumerate(xs) if t != 7]),
+        lambda self, xs: torch.stack([[x * 2] for x in xs][-1]),
+    ],
+)
+def test_other_comprehensions_are_unrolled(body):
+    compiled, eager = pair(Looping(body), backend="aten")
+    agree(compiled, eager, 33)
     assert counts()[0] == 1 and not steps_of(compiled)
 
 
@@ -343,6 +395,7 @@ ODDITIES = [
     "rows[t] = h[0]",
     "h = h + rows[t - 1]",
     "kept = x",
+    "h = h + next(numbers)",
 ]
 ENDINGS = ["", "h = h + t", "h = h + x.sum()", "h += 1", "total += 1", "kept += 1", "h = h * count"]
 PROGRAM = """
@@ -350,6 +403,7 @@ def body(self, xs):
     xs, n, count, earlier, first, outs = xs * 1, len(xs), 0, 0, None, []
     h, memory, total, ticks = xs.new_zeros(3, 4), xs[0, :1], xs.new_zeros(4), torch.tensor(0)
     pair, rows, kept = [xs.new_zeros(()), xs.new_ones(())], xs.new_zeros(n, 4), xs[0] * 1
+    numbers = iter([1, 1, 1, 1, 1, *range(99)])
     for t in range(n):
         h = self.step((x := xs[t])[0], h)
         {}
@@ -363,6 +417,10 @@ def body(self, xs):
 @given(st.lists(st.sampled_from(ODDITIES), min_size=1, max_size=3), st.sampled_from(ENDINGS))
 def test_a_loop_with_odd_steps_matches_eager(oddities, ending):
     check_odd_loop(oddities, ending)
+
+
+def test_a_loop_that_advances_an_iterator_is_unrolled():
+    assert not steps_of(check_odd_loop(["h = h + next(numbers)"], ""))
 
 
 def check_odd_loop(oddities, ending):

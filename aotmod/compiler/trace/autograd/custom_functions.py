@@ -63,8 +63,12 @@ class CustomCall:
 
     def record(self, inputs: Tensors, needs_grad: tuple[object, ...]) -> Tensors:
         self._context.needs_input_grad, self._is_tracked = needs_grad, any(map(_needs_grad, inputs))
+        versions = list(map(runtime_api.version, inputs))
         with self.r.symbols.faking():
             outputs = list(_Bridge.apply(self._record_forward, self._record_backward, *inputs))
+        updated = {id(tensor) for tensor, before in zip(inputs, versions) if runtime_api.version(tensor) != before}
+        if self._is_tracked and updated.difference(map(id, self._marks[1])).intersection(map(id, self._outputs)):
+            self.r.refuse("updates an input of a custom Function through .data, and returns it", "Use ctx.mark_dirty.")
         self.r.record(self, (Replay, *inputs), {}, outputs, inner=self._tapes)
         return outputs
 

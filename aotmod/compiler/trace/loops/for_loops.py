@@ -6,6 +6,7 @@ Otherwise the trace restarts, with a step peeled off or the loop unrolled.
 """
 
 import inspect
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 
 from ....runtime.torch_api import storage_id, version
+from ...python import protocols
+from ...python.outside import MAX_ENTRIES
 from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
 from ..autograd import custom_functions
@@ -22,32 +25,43 @@ from ..state.features import Line
 from ..state.recording import Recording
 from ..state.scalars import Scalar
 from ..state.tape import Tensors, UnknownTensor, signature, tensors_in
-from . import lazy_sequences, scan_tracing
+from . import lazy_sequences, pacing, scan_tracing
 from .iterations import Iteration, Row, is_loop_index, peel_more, restart_peeled
 from .lazy_sequences import LazySequence
 from .loop_state import Snapshot
 from .stacked_lists import Rows, StackedList
 
+HUGE = 200_000  # a longer loop must first be seen to use tensors, since its index is computed for every step
 
-def roll(r: Recording, iterable: object, collects: bool = False) -> Iterator[object] | None:
+
+def roll(r: Recording, iterable: Any, collects: bool = False, can_break: bool = False) -> Iterator[object] | None:
     """Return the items that a loop gets, or None if it should iterate as usual. A comprehension ``collects``."""
     loop = r.line()
     peel = None if r.is_nested or r.settings.devices else r.choices.peels.get(loop, Peel())
     is_wanted = peel is not None or type(iterable) is LazySequence
+    if is_fake(iterable) and not is_wanted and iterable.dim() and not r.is_nested:
+        rows = protocols.iterate(r.vm, iterable)
+        return pacing.paced(r, rows, None if can_break else operator.length_hint(rows))
+    if type(iterable) in (list, tuple, range, str) and r.read_of(iterable) is None and len(iterable) > MAX_ENTRIES:
+        return pacing.paced(r, protocols.iterate(r.vm, iterable), None if can_break else len(iterable))
     if not is_wanted or not (items := lazy_sequences.of(r, iterable)):
         return None
     if peel is not None and items.length - sum(peel) >= 2:
         return _rolled(r, loop, items, peel, collects)
     # A loop that is merely short is not blamed for the guard on its length.
     length = r.shapes.specialise(items.length) if peel is None else int(items.length)
-    return map(items.at, range(length))
+    return pacing.paced(r, map(items.at, range(length)), None if can_break else length)
 
 
 def _rolled(r: Recording, loop: Line, items: LazySequence, peel: Peel, collects: bool) -> Iterator[object]:
     frame = r.frames.stack()[0]
     if frame.f_code.co_flags & inspect.CO_GENERATOR:  # another frame runs between its steps
         restart_peeled(r, loop)
+    operators, is_huge = r.operators, symbolic.hint(items.length) > HUGE
+    peel = peel._replace(head=max(peel.head, is_huge))
     yield from map(items.at, range(peel.head))
+    if is_huge and r.operators == operators:
+        restart_peeled(r, loop)
     r.loops.rolled.append(loop)
     roll = _Roll(r, loop, items.length - sum(peel), frame, collects)
     for iteration in roll.iterations:

@@ -17,8 +17,7 @@ from ...torch_api.fakes import is_fake
 from ..autograd import leaves
 from ..state.recording import Recording
 from . import iterations
-
-LONG = 32  # a loop of a constant length is rolled if it has this many steps
+from .pacing import LONG
 
 
 @collections.abc.Sequence.register  # or `match` would pass it over unseen

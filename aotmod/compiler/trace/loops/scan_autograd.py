@@ -116,7 +116,7 @@ class Loop:
 
     def _forward_body(self, *inputs: torch.Tensor) -> Tensors:
         results = _run(self.forward_graph, [*self.known, *inputs])
-        return list(map(_fresh, [*results[: self.count], *(results[self.count + i] for i in self.stacked)]))
+        return [*results[: self.count], *(_fresh(results[self.count + i]) for i in self.stacked)]
 
     def _roles(self, used: set[int]) -> _Roles:
         """Find the roles, given the outputs that have gradients. A carry gets one too if those depend on it."""

@@ -62,6 +62,7 @@ class Choices:
     peels: dict[object, Peel | None] = field(default_factory=dict)  # by the line of a loop. None: it is unrolled.
     # By the line of a loop that reads values: the instructions that count its rounds. None: it is unrolled.
     counters: dict[object, set[object] | None] = field(default_factory=dict)
+    effort: int = 0  # that unrolled loops have taken: see loops/pacing.py
     materialised: set[object] = field(default_factory=set)  # the lines whose ranges and rows cannot be lazy sequences
     kinds: Kinds = field(default_factory=Kinds)
     layers: dict[int, LayerGroup] = field(default_factory=dict)  # by the id of a module

@@ -33,6 +33,22 @@ _ON_FAKES = {  # the links that run differently on fake tensors
     "share": lambda given: [given[0]],  # it shares no memory, since eager refuses the result once either is updated
 }
 
+_UNBIND = torch.ops.aten.unbind.int
+_SPLITS = (
+    _UNBIND,
+    torch.ops.aten.split.Tensor,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.split_with_sizes.default,
+)
+
+
+def _pieces(op: fx.Operator, tensor: torch.Tensor, *args: Any, dim: int = 0) -> int:
+    """Return roughly how many results one of the ``_SPLITS`` has."""
+    size, dim, *_ = (1, *args, dim) if op is _UNBIND else (*args, dim)
+    if isinstance(size, (tuple, list)):
+        return len(size)
+    return value_of(tensor.shape[dim]) // max(value_of(size), 1) if -tensor.dim() <= dim < tensor.dim() else 0
+
 
 class Recording:
     """Every handler of a torch function gets this as ``r``."""
@@ -58,7 +74,8 @@ class Recording:
         self.recomputing: list[int] = []  # the ids of the memoised functions that are being traced past their caches
         self.replay_places: list[Place] = []
         self.draws = 0  # how many of torch's random operators have run
-        self._nodes = self._draws_marked = 0
+        self.operators = self.nodes = 0  # how many have been traced, and how many of them the open segment has
+        self._draws_marked = 0
         self._counting = fakes.Counting(self._count, self._note)
 
     @property
@@ -135,9 +152,8 @@ class Recording:
     def cut(self) -> None:
         """End the segment of tape, for a link to follow."""
         self.segments.cut(self.tapes[0], self.saves.freed_among)
-        self._nodes = 0
-        if len(self.segments.list) > MAX_SEGMENTS:
-            self.refuse(f"calls its layers over {MAX_SEGMENTS // 2} times", SCAN_REPAIR, self.frames.last_loop)
+        self.nodes = 0
+        self.limit(0, len(self.segments.list))
 
     def link(self, operation: str, *operands: object) -> torch.Tensor:
         """Add a link for an operation of runtime/chain/links.py, and run it on fake tensors."""
@@ -178,17 +194,22 @@ class Recording:
     def replay(self, recorded: Sequence[object], tensors: Sequence[Any]) -> Replay:
         return Replay(self.replay_places).branch(recorded, tensors)
 
-    def _note(self, op: fx.Operator, args: Sequence[Any], kwargs: dict[str, object]) -> None:
+    def _note(self, op: fx.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         overlaps.check(self.frames, op, args, kwargs)
+        if op in _SPLITS and not self.autograd.in_backward:  # or it would first make a fake tensor of each piece
+            self.limit(self.nodes + _pieces(op, *args, **kwargs))
         self.draws += fx.draws_numbers(op, args)
         if op in fakes.READERS:
             self.values.last_read = args[0]
 
     def _count(self, nodes: int) -> None:
-        self._nodes += 0 if self.autograd.in_backward else nodes
-        self.limit(self._nodes)
+        self.operators += nodes
+        self.nodes += 0 if self.autograd.in_backward else nodes
+        self.limit(self.nodes)
 
-    def limit(self, nodes: int) -> None:
+    def limit(self, nodes: int, links: int = 0) -> None:
+        if links > MAX_SEGMENTS:
+            self.refuse(f"calls its layers over {MAX_SEGMENTS // 2} times", SCAN_REPAIR, self.frames.last_loop)
         if nodes > MAX_NODES:
             repair = f"Split it into modules, or shorten the loop. {SCAN_REPAIR}"
             self.refuse(f"takes the graph past its limit of {MAX_NODES} operations", repair, self.frames.last_loop)
