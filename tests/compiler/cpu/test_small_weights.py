@@ -72,6 +72,8 @@ def test_int8_weights_are_read_in_place(cpu, fused):
         group, groups = r.choice([(7, 1), (100, 1), (1100, 1), (16, 3), (32, 5), (96, 13)])
         m, n, dtype = r.choice(ROWS), r.choice([3, 16, 50, 144]), r.choice([torch.float32, *TOLERANCE])
         is_backward, parts = r.random() < 0.3, r.choice([0, 1, 2])
+        if dtype is torch.bfloat16 and (is_backward or cpu.has_matrix_unit or not cpu.is_x86):
+            m = min(m, 16)  # oneDNN takes more
         weight = [codes(r, n, groups, group), torch.randn(n, groups, 1), codes(r, n, groups, 1)][: parts + 1]
 
         def dequantised(numbers, scale=None, zero=None, dtype=dtype, is_backward=is_backward):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..expressions import DTYPES, HALVES, Expr
+from ..expressions import BYTES, DTYPES, HALVES, Expr
 from . import maths, values
 from .control import target
 from .values import FLOAT_KINDS, Int, Value, binary, compare, constant, convert, instruction, select, shuffle, vector
@@ -97,10 +97,8 @@ def store(pointer: Value, dtype: torch.dtype, value: Value, lanes: int = 0, coun
     values.call(name, "void", 0, value, pointer, alignment, constant(1, "i1", lanes) if mask is None else mask)
 
 
-def prefetch(pointer: Value, locality: int, is_pure: bool = False) -> None:
-    """Fetch a cache line. If that ``is_pure``, it is done once, outside the loops that do not move the pointer."""
-    options = (constant(each, "i32") for each in (0, locality, 1))
-    values.call("llvm.prefetch.p0", "void", 0, pointer, *options, is_pure=is_pure)
+def prefetch(pointer: Value, locality: int) -> None:
+    values.call("llvm.prefetch.p0", "void", 0, pointer, *(constant(each, "i32") for each in (0, locality, 1)))
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
@@ -187,8 +185,19 @@ def compute(node: Expr, args: list[Value]) -> Value:
     if node.op == "constant":
         return constant(node.data, kind_of(node.dtype))
     if node.op == "cast":
-        return cast(args[0], node.args[0].dtype, node.dtype)
+        needs_no_rounding = node.dtype in HALVES and _is_small_integer(node.args[0])
+        return cast(args[0], node.args[0].dtype, torch.float32 if needs_no_rounding else node.dtype)
     return operate(node.op, node.args[-1].dtype, *args)
+
+
+def _is_small_integer(node: Expr) -> bool:
+    """Tell whether a value is a byte or the difference of two like ones, which every float holds exactly."""
+
+    def origin(node: Expr) -> torch.dtype:
+        return origin(node.args[0]) if node.op == "cast" and node.dtype.is_floating_point else node.dtype
+
+    first, *others = {origin(each) for each in (node.args if node.op == "sub" else [node])}
+    return first in BYTES and not others
 
 
 def across_lanes(op: str, dtype: torch.dtype, value: Value) -> Value:

@@ -14,7 +14,7 @@ from ..expressions import BYTES, Expr, nodes
 from ..primitives import Access, Formula, View
 from . import elements
 from .control import Variable, function, loop, target, when
-from .matrices import Matrix, lanes_of
+from .matrices import PAIRS, Matrix, lanes_of
 from .table import Table
 from .values import (
     Int,
@@ -33,6 +33,8 @@ from .values import (
     splat,
 )
 
+LINES_AHEAD = 128  # of the weights that are prefetched
+
 
 class Dequantised(NamedTuple):
     """Stands in for a ``Matrix`` of weights that are computed as they are loaded, which must be along their lines.
@@ -48,17 +50,21 @@ class Dequantised(NamedTuple):
     column_stride: int
     line: Int = 0
     place: Int = 0
+    dtype: torch.dtype = torch.float32  # or PAIRS
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32
+    def _each(self) -> int:
+        return 2 if self.dtype is PAIRS else 1
+
+    def paired(self) -> Dequantised:
+        return self._replace(columns=self.columns // 2, dtype=PAIRS)
 
     def transposed(self) -> Dequantised:
-        return Dequantised(*self[:2], self.columns, self.rows, self.column_stride, self.row_stride, *self[-2:])
+        return Dequantised(*self[:2], self.columns, self.rows, self.column_stride, self.row_stride, *self[6:])
 
     def moved(self, row: Int, column: Int) -> Dequantised:
         line, place = (row, column) if self.column_stride == 1 else (column, row)
-        return self._replace(line=self.line + line, place=self.place + place)
+        return self._replace(line=self.line + line, place=self.place + place * self._each)
 
     def row_range(self, first: Int, count: Int) -> Dequantised:
         return self.moved(first, 0)._replace(rows=count)
@@ -93,7 +99,9 @@ class Dequantised(NamedTuple):
         def evaluate(node: Expr) -> Value:
             if node.op == "load":
                 address, stride = self.address(node, later, further), node.data.stride[-1]
-                return elements.load(address, node.dtype, lanes_of(self.dtype), count, stride, is_pure=True)
+                return elements.load(
+                    address, node.dtype, lanes_of(self.dtype) * self._each, count, stride, is_pure=True
+                )
             if node.op == "index":
                 return as_value(self._offset(node.data, later, further) + node.data.offset)
             return elements.compute(node, list(map(evaluate, node.args)))
@@ -101,9 +109,14 @@ class Dequantised(NamedTuple):
         return evaluate(root)
 
     def load(self, row: Int, column: Int, count: Int = None) -> Value:
+        count = None if count is None else count * self._each
         value = self.moved(row, column).compute(self.formula.value, count)
         mask = None if count is None else elements.first_lanes(count, value.lanes)
-        return value if mask is None else select(mask, value, 0)
+        value = value if mask is None else select(mask, value, 0)
+        if self.dtype is not PAIRS:
+            return value
+        halves = convert("bitcast", value, "i16", 2 * value.lanes)  # a bfloat16 is the top of a float
+        return convert("bitcast", shuffle(halves, halves, range(1, halves.lanes, 2)), "i32", value.lanes // 2)
 
 
 def _flat(index: Int, size: Sequence[Any], stride: Sequence[Any]) -> Int:
@@ -135,7 +148,11 @@ def by_strips(c: Matrix, a: Matrix, b: Dequantised, start: Matrix | None, height
     value, rank = b.formula.value, b.formula.rank
     leaves = (node for node in nodes(value.args[1:]) if node.op in ("load", "index"))
     is_affine = value.op == "fma" and not any(leaf.data.stride[rank - 1] for leaf in leaves)
-    for first in loop(0, c.columns, width := strip_width(b.formula)):
+    width, group = strip_width(b.formula), b.formula.loop.size[rank - 1]
+    for begin in loop(0, b.formula.lines, group):  # each group's scales lie far from the last, where no CPU looks
+        for later in loop(0, group, 4):
+            _prefetch(b.moved(begin, 0), width, later, strips=0)
+    for first in loop(0, c.columns, width):
         for top in loop(0, c.rows, height):
             rows = [top, *(smaller(top + r, c.rows - 1) for r in range(1, height))]
             strips = (
@@ -164,7 +181,7 @@ def _strip(a: Matrix, rows: list[Int], c: Matrix, b: Dequantised, start: Matrix 
         here, terms = b.moved(begin, 0), [Variable(zeros) for _ in rows if affine]
         parts = {place: Variable(zeros) for place in sums} if affine else sums
         for later in loop(0, group):
-            _prefetch(here.moved(0, c.columns), c.columns, later)
+            _prefetch(here, c.columns, later, strips=1)
             factors = [elements.load(a.at(row, begin + later), a.dtype) for row in rows]
             for (r, j), part in parts.items():
                 part.set(fma(factors[r], here.compute(code, None, later, j), part.get()))
@@ -179,12 +196,15 @@ def _strip(a: Matrix, rows: list[Int], c: Matrix, b: Dequantised, start: Matrix 
     return list(results.values())
 
 
-def _prefetch(b: Dequantised, width: int, later: Int) -> None:
-    """Prefetch a line's part of a strip. What a group of lines shares is spread over those lines."""
+def _prefetch(b: Dequantised, width: int, later: Int, strips: int) -> None:
+    """Prefetch a later line's bytes, and a share of the group's scales for the strip that is so many further on."""
     loop, rank = b.formula
     for load in {load.data.buffer: load for load in loop.loads}.values():
-        shared = 0 if load.data.stride[rank - 1] else width * load.data.stride[-1] * load.dtype.itemsize
-        elements.prefetch(b.address(load, later) + later * ceil_div(shared, loop.size[rank - 1]), 2)
+        if not load.data.stride[rank - 1]:
+            share = ceil_div(width * load.data.stride[-1] * load.dtype.itemsize, loop.size[rank - 1])
+            elements.prefetch(b.moved(0, strips * width).address(load) + later * share, 2)
+        elif strips:
+            elements.prefetch(b.address(load, later + LINES_AHEAD), 2)
 
 
 def dot_of_bytes(unsigned: Value, signed: Value, total: Value) -> Value:

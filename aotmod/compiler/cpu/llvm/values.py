@@ -259,14 +259,12 @@ def lane(value: Value, index: int) -> Value:
     return instruction(f"extractelement {{0}}, i32 {index}", value.kind, 0, value) if value.lanes else value
 
 
-def call(name: str, kind: str, lanes: int, *args: Value, is_pure: bool | None = None) -> Value:
-    """Call an intrinsic, or a function that is defined elsewhere. By default it is pure if it has a result."""
+def call(name: str, kind: str, lanes: int, *args: Value, is_pure: bool = True) -> Value:
+    """Call an intrinsic, or a function that is defined elsewhere."""
     result = type_of(kind, lanes)
     building.get().declarations.add(f"declare {result} @{name}({', '.join(arg.type for arg in args)})")
     operands = ", ".join(f"{{{index}}}" for index in range(len(args)))
-    return instruction(
-        f"call {result} @{name}({operands})", kind, lanes, *args, is_pure=kind != "void" if is_pure is None else is_pure
-    )
+    return instruction(f"call {result} @{name}({operands})", kind, lanes, *args, is_pure=is_pure and kind != "void")
 
 
 def external(name: str, kind: str, lanes: int, *args: Value, is_pure: bool = False) -> Value:
