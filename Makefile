@@ -45,7 +45,9 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# OpenVINO's only further dependency sends usage data.
 bench: .venv/has-bench
+	$(BIN)/python -m pip install -q --no-deps openvino
 	$(BIN)/python benchmarks/run.py
 
 bench-gpu:

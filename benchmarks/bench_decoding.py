@@ -55,10 +55,25 @@ def decoding(title, eager, prompt, batch=1, tokens=24, with_peer=False):
     return Result(title, "ms a token", times, group="models")
 
 
+def long_prompt(title, eager, tokens=1024):
+    import llama
+
+    progress(title)
+    aotmod.reset()
+    ids = torch.randint(10, 5000, (1, tokens))
+    calls = {"aotmod": functools.partial(generate, aotmod.compile(eager, strict=True), {"input_ids": ids}, 1)}
+    calls[PEER] = llama.decoder(eager, ids[0].tolist(), tokens)
+    got = calls["aotmod"](output_logits=True, return_dict_in_generate=True).logits[0][0]
+    torch.testing.assert_close(got, calls[PEER](), rtol=0, atol=0.1 if eager.dtype.itemsize == 4 else 1)
+    return Result(title, "ms a token", {name: 1e3 * time / tokens for name, time in timed(calls, rounds=3).items()})
+
+
 def run():
     yield decoding("a tiny Llama, decoding", *tiny_llama(), tokens=64).faster("eager", 6)
     torch.set_num_threads(2)
     single = decoding("SmolLM2, float32", *load(), with_peer=True)
-    yield single.faster(READING, 0.8).faster("eager", 1.7).faster(PEER, 0.9)
-    yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16), with_peer=True).faster(READING, 0.65).faster(PEER, 0.9)
+    yield single.faster(READING, 0.8).faster("eager", 1.7).faster(PEER, 1)
+    yield decoding("SmolLM2, bfloat16", *load(torch.bfloat16), with_peer=True).faster(READING, 0.65).faster(PEER, 1)
     yield decoding("SmolLM2, bfloat16, batch of 8", *load(torch.bfloat16), batch=8).faster("eager", 2)
+    for name in ("float32", "bfloat16"):
+        yield long_prompt(f"SmolLM2, {name}, a prompt of 1,024 tokens", load(getattr(torch, name))[0]).faster(PEER, 2)

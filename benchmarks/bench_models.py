@@ -2,21 +2,12 @@
 
 import torch
 import transformers
-from torch import nn
 
 import aotmod
 import peers
 from harness import race, training_step
 from layers import Block
-
-
-class FirstOutput(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x):
-        return self.model(x)[0]
+from networks import FirstOutput
 
 
 @torch.no_grad()
@@ -35,10 +26,8 @@ def run():
         ids = torch.randint(1000, 5000, (batch, length))
         yield inference(f"MiniLM, {batch}x{length} tokens", minilm, ids, onnx).faster(onnx, bound)
 
-    config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
-    resnet, image = transformers.ResNetForImageClassification(config), torch.randn(1, 3, 224, 224)
-    yield inference("ResNet-18", FirstOutput(resnet), image, onnx).faster("eager", 1.3)
-    yield inference("ResNet-50", FirstOutput(pretrained("microsoft/resnet-50")), image).faster("eager", 1)
+    image = torch.randn(1, 3, 224, 224)
+    yield inference("ResNet-50", FirstOutput(pretrained("microsoft/resnet-50")), image, onnx).faster(onnx, 1)
     encoder = FirstOutput(pretrained("openai/whisper-tiny").encoder)
     yield inference("whisper-tiny, encoder", encoder, torch.randn(1, 80, 3000)).faster("eager", 1)
 

@@ -5,9 +5,9 @@ import functools
 import torch
 
 import aotmod
-from bench_models import FirstOutput
 from harness import Result, peak_megabytes, race, training_step
 from layers import Block
+from networks import FirstOutput
 from recurrent import GatedRNN
 
 

@@ -12,14 +12,9 @@ from torch import nn
 
 import aotmod
 import peers
-from bench_models import FirstOutput
 from harness import Result, progress, race, timed, training_step
+from networks import FirstOutput, mlp
 from recurrent import TimeLoop
-
-
-def mlp(*widths):
-    layers = [part for pair in zip(widths, widths[1:]) for part in (nn.Linear(*pair), nn.Tanh())]
-    return nn.Sequential(*layers[:-1])
 
 
 def as_jax(tensor):

@@ -33,6 +33,19 @@ def onnx_runtime(module, x):
     return lambda _: session.run(None, feed)
 
 
+def openvino(module, x):
+    """It computes in float32, where by default it would choose bfloat16."""
+    import openvino
+
+    core, model = openvino.Core(), torch.onnx.export(module.eval(), (x,), dynamo=True, verbose=False).model_proto
+    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(
+        core.read_model(model.SerializeToString()), "CPU", options | {"ENABLE_CPU_PINNING": False}
+    )
+    request, feed = compiled.create_infer_request(), [x.numpy()]
+    return lambda _: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
 TRAINABLE = {
     "eager": lambda module, x: module,
     "aotmod": lambda module, x: aotmod.compile(module, strict=True),
@@ -43,4 +56,4 @@ ALL = {**TRAINABLE, "TorchScript": torchscript, "AOTInductor": aotinductor, "ONN
 
 
 def calls(module, x, names=ALL):
-    return {name: functools.partial(ALL[name](module, x), x) for name in names}
+    return {name: functools.partial({**ALL, "OpenVINO": openvino}[name](module, x), x) for name in names}

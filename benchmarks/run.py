@@ -1,6 +1,6 @@
 """Run the benchmarks, each in a process of its own, and write a table, JSON and a chart to benchmarks/out/.
 
-python benchmarks/run.py [calls decoding depth layers models no_compiler quantised serving shapes start steps tracing]
+python benchmarks/run.py [NAME ...], where each name is that of a file bench_NAME.py
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -54,9 +55,9 @@ def chart(results, path):
     from matplotlib.figure import Figure
 
     races, growth, models = ([r for r in results if r.group == group] for group in ("peers", "growth", "models"))
-    figure = Figure(figsize=(11, 10), layout="constrained")
-    mosaic = [[0, 1, "growth"], [2, 3, "growth"], ["models"] * 3]
-    axes = figure.subplot_mosaic(mosaic, width_ratios=[1, 1, 1.3], height_ratios=[1, 1, 1.3])
+    figure = Figure(figsize=(11, 14), layout="constrained")
+    mosaic = [[0, 1, "growth"], [2, 3, "growth"], ["models"] * 3, ["ordinary"] * 3]
+    axes = figure.subplot_mosaic(mosaic, width_ratios=[1, 1, 1.3], height_ratios=[1, 1, 1.3, 1.3])
     for index, result in enumerate(races):
         names = sorted(result.values, key=result.values.get, reverse=True)
         values = [result.values[name] for name in names]
@@ -85,6 +86,17 @@ def chart(results, path):
     axes["models"].set(ylabel="times as fast as eager")
     axes["models"].set_title("Whole models, and long attention", fontsize=10)
     axes["models"].legend()
+    ordinary = [r for r in results if r.group == "ordinary"]
+    labels = [textwrap.fill(r.title, 12) for r in ordinary]
+    axes["ordinary"].bar_label(
+        axes["ordinary"].bar(labels, [r.targets[0].value for r in ordinary], color="tab:orange"), fmt="%.2f"
+    )
+    axes["ordinary"].tick_params(axis="x", labelsize=7)
+    axes["ordinary"].axhline(1, color="black", linewidth=0.5)
+    axes["ordinary"].set(ylabel="times as fast as the fastest peer")
+    axes["ordinary"].set_title(
+        "Ordinary models, against eager and ONNX Runtime, OpenVINO or torch.compile", fontsize=10
+    )
     for panel in axes.values():
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -334,6 +334,7 @@ class Winograd(_OnViews):
     image: View
     filters: View
     order: Sequence[int]
+    is_flipped: bool  # the taps go backwards, as in a gradient
     bias: View | None
 
     @property

@@ -140,7 +140,17 @@ class Translation(Translator):
         if isinstance(kind, list):
             return [self._view(base, each) for each in kind]
         size, stride = self._layout(kind)
-        return View(base.buffer, size, stride, base.offset + self.symbols.size(kind.offset))
+        view = View(base.buffer, size, stride, base.offset + self.symbols.size(kind.offset))
+        # A view that only adds or drops dimensions of size 1, as 1-d pooling does, follows the layout too.
+        if (
+            (own := self.relaid.get(base))
+            and view.rank > 2
+            and size[:2] == base.size[:2]
+            and _squeezed(view) == _squeezed(base)
+        ):
+            strides = iter(_squeezed(own).stride)
+            self.relaid[view] = own._replace(size=size, stride=tuple(0 if n == 1 else next(strides) for n in size))
+        return view
 
     def _call(self, node: Node, kind: Type, args: list[Any]) -> object:
         """Leave a node to ATen, as a small graph that also computes its numbers and unpacks its results."""
@@ -180,6 +190,10 @@ class Translation(Translator):
         graph = Graph([0] * (count + len(operands)), [], nodes, outputs)
         self.primitives.append(Call(results, operands, graph))
         return out
+
+
+def _squeezed(view: View) -> View:
+    return view.permute(*(dim for dim, n in enumerate(view.size) if n != 1))
 
 
 def _has_distinct_elements(view: View) -> bool:

@@ -70,7 +70,7 @@ def test_winograd_gives_the_direct_convolutions_infinities_and_nans(cpu):
     spy = mock.Mock(wraps=scheduling._EMITTERS[Winograd])
     for count, (r, _) in enumerate(list(cases(cpu))[::2], 1):
         batch, height, width = r.choice([(1, 13, 12), (1, 31, 20), (3, 7, 9), (40, 2, 3)])
-        channels, filters, padding = r.choice([32, 35, 80]), r.choice([32, 48, 128]), r.randrange(3)
+        channels, filters, padding = r.choice([16, 35, 80]), r.choice([32, 48, 128]), r.randrange(3)
         x = image(r, (batch, channels, height + 2, width + 2), torch.float32)
         inputs = [x, image(r, (filters, channels, 3, 3), torch.float32), torch.randn(filters)][: r.choice([2, 3])]
         x[-1, 3, r.randrange(height), r.randrange(width)] = [0, math.inf, 0, math.nan][count % 4]
@@ -109,6 +109,7 @@ FOLLOWERS = [
     lambda r, x: torch.cat([x, x * 2], r.randrange(2)),
     lambda r, x: x + x.mean([2, 3], keepdim=True),
     lambda r, x: F.avg_pool2d(x, 3, 1, 1),
+    lambda r, x: (x.unsqueeze(r.randint(2, 4)) * 2).view(x.shape) + x,
     lambda r, x: x.flatten(2).softmax(-1).view(x.shape) + x,
     lambda r, x: F.conv2d(x, x.new_ones(x.shape[1], 1, 3, 3) / 9, padding=1, groups=x.shape[1]),
     lambda r, x: aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 1.0)[0],
@@ -144,7 +145,7 @@ def test_epilogues(cpu):
     spy = mock.Mock(wraps=scheduling._EMITTERS[Product])
     for r, dtype in cases(cpu, [torch.float32, torch.float32, torch.float64]):
         filters, taps, finish = r.choice([32, 48, 63, 80]), r.choice([1, 3]), r.choice(EPILOGUES)
-        x = image(r, (r.choice([1, 3]), r.choice([3, 16]), 29, r.choice([24, 31])), dtype, 1)
+        x = image(r, (r.choice([1, 3]), r.choice([3, 12]), 29, r.choice([24, 31])), dtype, 1)
         weight, scale = torch.randn(filters, x.shape[1], taps, taps, dtype=dtype), torch.randn(filters, 1, 1).to(dtype)
         other = image(r, (len(x), filters, *x.shape[2:]), dtype, 1)
         function = lambda x, weight, *rest, f=finish: f(F.conv2d(x, weight, padding="same"), *rest)

@@ -154,6 +154,22 @@ def test_rounding_raises_no_alarm(backend):
     assert is_fused(compiled)
 
 
+def test_a_gradient_that_is_only_rounding_raises_no_alarm():
+    """A batch norm takes away the bias before it, and Adam squares what is left of its gradient."""
+    model = torch.nn.Sequential(torch.nn.Conv1d(32, 64, 3), torch.nn.BatchNorm1d(64), torch.nn.ReLU())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    compiled = compile(step)
+    for _ in range(3):
+        compiled(torch.randn(16, 32, 9))
+    assert is_fused(compiled)
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -188,3 +188,29 @@ def test_attention_over_several_blocks_of_keys(causal):
     mask[0], mask[1, :1500], mask[2, 1000:] = False, False, False
     same_training(compiled := compile(attend), attend, q, k, v, mask)
     assert is_fused(compiled)
+
+
+def test_dropout_draws_eagers_numbers_wherever_the_generator_stands(hit_path):
+    def run(x):
+        return F.dropout(x.t(), 0.3).tanh() + F.dropout(x * 2, 0.9).t()
+
+    compiled = compile(run, dynamic=True)
+    for skipped, rows in ((0, 5), (1, 104), (623, 2), (311, 1000)):
+        x, found = torch.randn(rows, 3, requires_grad=True), []
+        for function in (compiled, run):
+            torch.manual_seed(rows)
+            torch.rand(skipped)
+            found.append([y := function(x), *torch.autograd.grad(y.sum(), x), torch.get_rng_state()])
+        close(*found)
+    assert aten_calls(compiled) == {"bernoulli_mask"}
+
+
+def test_one_build_of_a_convolutional_network_trains_on_images_of_any_size():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, 2, 1), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(8, 32)),
+        *(nn.Conv2d(32, 32, 3, padding=1, groups=32), nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.Upsample(scale_factor=2)),
+    )
+    compiled = compile(model, dynamic=True)
+    for shape in ((2, 3, 22, 26), (5, 3, 13, 18)):
+        same_training(compiled, model, torch.randn(shape), tolerance=5e-3)
+    assert not aten_calls(compiled) and counts() == (1, 1)

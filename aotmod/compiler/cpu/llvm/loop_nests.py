@@ -18,6 +18,7 @@ GRAIN = 32768  # elements, above which ATen starts threads too
 TASKS = 64  # that the threads should have to share, if the outer dimensions give so many
 MIN_HOISTED, MAX_INNER = 8, 256  # loads that are worth another order, and the most iterations of two dimensions
 MAX_FLOAT_TERMS = 256  # terms in one lane of a float32 sum. A longer sum is taken in float64.
+MAX_COLUMN_TERMS = 64  # the same, where one lane has the whole sum
 
 Indices = dict[int, Int]  # by dimension
 
@@ -128,8 +129,9 @@ class _Nest:
 
     def _accumulator(self, store: Store) -> tuple[Variable, torch.dtype]:
         dtype, terms = store.value.dtype, product(self._loop.size[self._kept :])
-        lanes = self._lanes if self._is_across else 1
-        is_long = not isinstance(terms, int) or terms > MAX_FLOAT_TERMS * lanes
+        is_long = not isinstance(terms, int) or terms > (
+            MAX_FLOAT_TERMS * self._lanes if self._is_across else MAX_COLUMN_TERMS
+        )
         dtype = torch.float64 if store.mode == "sum" and dtype is torch.float32 and is_long else dtype
         start = 0 if store.mode == "sum" else _limit(dtype, is_highest=store.mode == "min")
         return Variable(constant(start, elements.kind_of(dtype), self._lanes)), dtype

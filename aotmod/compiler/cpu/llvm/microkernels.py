@@ -122,27 +122,23 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
             for total in itertools.chain(*sums):
                 total.set(zeros)
         lines, results = [_row(a, origins, row) for row in rows], [_row(c, p.destinations, row) for row in rows]
-        step = (
-            0
-            if p.destinations is None
-            else (_offset(p.destinations, rows[1 % tile.rows]) - _offset(p.destinations, first)) * tile.rows
-        )
-        for result, (column, _) in itertools.product(results, columns) if fetches_results else ():
-            elements.prefetch(result.at(tile.rows, column + step), 3)
-        following = None if places is None else Variable(_offset(places, 0))
+        if fetches_results:
+            _fetch_next_tile(p, rows, results, columns)
+        # An offset is read a step early, or LLVM hoists all the loads that wait for it and runs out of registers.
+        following = Variable(_offset(places, 0)) if places is not None and tile.vectors > 2 else None
         for k in loop(0, a.columns):
             for ahead in aheads:
                 fetched = (ahead.done + first // tile.rows * a.columns) * ahead.pace + k * ahead.pace
                 elements.prefetch(ahead.start + fetched + fetched // ahead.run * ahead.gap, 2)
             place, along = k * b.row_stride, k * a.column_stride
-            if following and places is not None:  # read a step early, or LLVM hoists all the loads that wait for it
-                place, along = (following.get(), along) if origins is None else (place, following.get())
-                following.set(_offset(places, smaller(k + 1, a.columns - 1)))
+            if places is not None:
+                offset = following.get() if following else _offset(places, k)
+                place, along = (offset, along) if origins is None else (place, offset)
+                if following:
+                    following.set(_offset(places, smaller(k + 1, a.columns - 1)))
             weights = [b.load(0, place + column, count) for column, count in columns]
             for factors, line in zip(lines, sums):
-                factor = elements.load(
-                    factors.data + along * a.dtype.itemsize, a.dtype
-                )  # broadcast against the row of b
+                factor = elements.load(factors.data + along * a.dtype.itemsize, a.dtype)  # one for all the lanes
                 for weight, total in zip(weights, line):
                     total.set(_multiply_add(factor, weight, total.get(), a.dtype))
         for _ in when(adds):  # at the end, so that a long sum is a sum of short ones
@@ -154,6 +150,16 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
             for row, result, total in zip(rows, results, totals):
                 value = _finished(p, total.get(), lambda matrix: load(matrix, 0 if matrix.row_stride == 0 else row))  # noqa: B023
                 result.store(0, at[0], value, at[1])
+
+
+def _fetch_next_tile(
+    p: Operands, rows: Sequence[Int], results: Sequence[Matrix], columns: Sequence[tuple[Int, Int]]
+) -> None:
+    """Prefetch where the next tile will be stored. Rows that a table places are mostly evenly spaced too."""
+    table = p.destinations
+    step = 0 if table is None else _offset(table, rows[1 % len(rows)]) - _offset(table, rows[0])
+    for result, (column, _) in itertools.product(results, columns):
+        elements.prefetch(result.at(len(rows), column + step * len(rows)), 3)
 
 
 def _finished(p: Operands, total: Value, load: Callable[[Matrix], Value]) -> Value:

@@ -15,7 +15,6 @@ from .values import Bool, Int, Value, as_value, ceil_div, equal, larger, select,
 DEPTH = 512  # terms of the sum in one block, where partial sums can be stored and resumed
 FEW_ROWS = 56  # below which a lower tile may waste fewer
 CACHED_ROWS = 256  # up to which all of `a` stays in the cache, so that each panel is packed just before its use
-MANY_ROWS = 1024  # from which the wait for weights does not count
 
 
 class Upcoming(NamedTuple):
@@ -116,9 +115,8 @@ def by_panels(
                     is_own = (is_across | is_down) & (packs and p.b.row_stride == 1)
                     own = p.b.at(select(is_across, top, top + deep), select(is_across, last, begin))
                     size = select(is_own, block * depth * p.b.dtype.itemsize, upcoming.size)
-                    pace = smaller(ceil_div(size, ceil_div(p.c.rows, tile.rows) * count * deep), 64)
+                    pace = as_value(smaller(ceil_div(size, ceil_div(p.c.rows, tile.rows) * count * deep), 64))
                     gap = select(is_own, (p.b.column_stride - DEPTH) * p.b.dtype.itemsize, 0) if is_deep else 0
-                    pace = as_value(select(p.c.rows < MANY_ROWS, pace, 0))
                     later = Ahead(select(is_own, own, upcoming.start), 0, pace, DEPTH * p.b.dtype.itemsize, gap)
                 for row in loop(0, p.c.rows, group):
                     rows = part.row_range(row, smaller(p.c.rows - row, group))
@@ -130,9 +128,8 @@ def by_panels(
                         done = (column - first) // width * ceil_div(rows.c.rows, tile.rows) * deep
                         pace = as_value(ceil_div(tile.rows * p.a.dtype.itemsize, count))
                         aheads = [] if following is None else [Ahead(following, as_value(done), pace)]
-                        aheads += (
-                            [later._replace(done=as_value(row // tile.rows * count * deep + done))] if later else []
-                        )
+                        if later:
+                            aheads.append(later._replace(done=as_value(row // tile.rows * count * deep + done)))
                         q = panel(rows, column)
                         c = Matrix(sums, sum_dtype(dtype), q.c.rows, q.c.columns, width) if transposes else q.c
                         _one_panel(q._replace(c=c), tile, p.c.columns, top > 0, tuple(aheads))

@@ -18,6 +18,7 @@ from .values import Bool, Int, Value, ceil_div, constant, convert, equal, extern
 
 SMALL = 1 << 18  # multiplications, up to which neither threads nor packing pay
 MANY_WEIGHTS = 1 << 16
+MANY_ROWS = 1024  # from which the wait for weights does not count
 MAX_UPCOMING = 128 << 10  # bytes of the next weight that are prefetched
 _GEMM = {torch.float32: "sgemm_", torch.float64: "dgemm_"}
 
@@ -135,11 +136,11 @@ def _emit_strips(p: Operands, width: int, is_worth_threads: Bool, state: Value) 
 
 def _emit_tiles(p: Product, batch: Batch, count: Int, is_worth_threads: Bool, table: Table) -> None:
     (c, _, b, *_), state, upcoming = batch(0), table.state, None
-    if p.upcoming and count == 1:
+    tile = choose_tile(c.rows, c.columns, lanes := lanes_of(b.dtype))
+    if p.upcoming and count == 1 and hint(p.a.size[-2]) < MANY_ROWS and tile.vectors > 1:
         size = min(hint(p.upcoming.buffer.extent) * p.upcoming.dtype.itemsize, MAX_UPCOMING)
         upcoming = Upcoming(table.pointer(p.upcoming.buffer, 0), size)
     rows, columns = p.results[0].size[-2:]
-    tile = choose_tile(c.rows, c.columns, lanes := lanes_of(b.dtype))
     is_small = isinstance(p.work, int) and (hint(rows * columns * p.a.size[-1]) <= SMALL or hint(rows) <= 16)
     is_read_in_place = b.column_stride == 1 and (is_small or (isinstance(rows, int) and rows <= 16))
     packs = bool(p.b.buffer.formula) or (bool(p.origins or not p.places) and not is_read_in_place)

@@ -33,13 +33,14 @@ def _both_ways(transform: Callable[..., Line], square: Sequence[Line]) -> list[V
 
 
 @function
-def _transform_filters(points: Matrix, taps: Matrix, strides: tuple[int, int, int], channels: Int) -> None:
+def _transform_filters(points: Matrix, taps: Matrix, strides: tuple[int, ...], is_flipped: bool, channels: Int) -> None:
     """Transform some channels of a panel. ``strides`` count the rows of ``taps`` for a channel and for each tap."""
     transform = lambda a, b, c: (a, (a + c + b) * 0.5, (a + c - b) * 0.5, c)
+    order = (2, 1, 0) if is_flipped else (0, 1, 2)
     for channel in loop(0, points.rows):
         for at in taps.vectors(is_short=False):
             tap = lambda i, j: taps.load(channel * strides[0] + (i * strides[1] + j * strides[2]), *at)  # noqa: B023
-            for point, value in enumerate(_both_ways(transform, [[tap(i, j) for j in range(3)] for i in range(3)])):
+            for point, value in enumerate(_both_ways(transform, [[tap(i, j) for j in order] for i in order])):
                 points.store(channel + point * channels, at[0], value, at[1])
 
 
@@ -77,7 +78,7 @@ def _matrix(data: Value, start: Int, *shape: Int) -> Matrix:
 
 class _Convolution:
     def __init__(self, p: Winograd, table: Table) -> None:
-        self._state, self._order, lanes = table.state, p.order, lanes_of(DTYPE)
+        self._state, self._order, self._is_flipped, lanes = table.state, p.order, p.is_flipped, lanes_of(DTYPE)
         self._out, self._failed, self._image = (table.pointer(v.buffer, v.offset) for v in (*p.results, p.image))
         self._out_strides, self._image_strides = (list(map(table.number, v.stride)) for v in (p.results[0], p.image))
         self._filters, self._bias = matrices_of(p.filters, table)([]), p.bias and matrices_of(p.bias, table)([])
@@ -125,7 +126,7 @@ class _Convolution:
                 count = smaller(self._channels - first, chunk)
                 assign(taps := _matrix(memory, 0, 9 * count, self._width, self._width), filters.row_range(9 * first, 0))
                 part = _matrix(points, first * self._width, as_value(count), self._width, self._width)
-                _transform_filters(part, taps._replace(rows=0), strides, as_value(self._channels))
+                _transform_filters(part, taps._replace(rows=0), strides, self._is_flipped, as_value(self._channels))
 
     def _corner(self, tile: Int, strides: Sequence[Int]) -> Int:
         index, row, column = coordinates(tile, self._grid)

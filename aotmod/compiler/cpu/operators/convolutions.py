@@ -15,7 +15,7 @@ from .reductions import total
 from .translator import Translator, require, require_same_dtype, rule
 from .windows import MAX_TAPS, Window, deal, padded, per_dim, taps_of
 
-MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_PIXELS = 32, 144  # with fewer, the transforms cost what they save
+MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_PIXELS = 16, 144  # with fewer, the transforms cost what they save
 MAX_PHASES = 64  # of a transposed convolution, each of which is a product in the code
 
 
@@ -30,7 +30,7 @@ def _convolution(t: Translator, out: View, x: View, weight: View, bias: View | N
         _spread(t, out, x, weight, bias, windows, groups)
     else:
         weight = _by_group(weight, 0, groups)
-        _correlate(t, _laid_out(t, out, x, weight, windows), x, weight, bias, windows, may_transform=True)
+        _correlate(t, _laid_out(t, out, x, weight, windows), x, weight, bias, windows)
 
 
 @rule("convolution_backward", FLOATS, chooses_layout=True)
@@ -91,15 +91,7 @@ def _laid_out(t: Translator, out: View, x: View, weight: View, windows: Sequence
     return t.with_channels_last(out) if by_filters > by_pixels else out
 
 
-def _correlate(
-    t: Translator,
-    out: View,
-    x: View,
-    weight: View,
-    bias: View | None,
-    windows: Sequence[Window],
-    may_transform: bool = False,
-) -> None:
+def _correlate(t: Translator, out: View, x: View, weight: View, bias: View | None, windows: Sequence[Window]) -> None:
     """Sum windows of ``x`` times a weight, whose dimensions are the group, the filter, the channel and the taps."""
     if _is_depthwise(weight):
         return _depthwise(t, out, x, weight, bias, windows)
@@ -107,7 +99,7 @@ def _correlate(
     bias = bias and _by_group(bias, 0, groups)
     if not out.has_channels_last or hint(filters) < 4:
         return _by_pixels(t, out, x, weight, bias, windows)
-    uses_winograd = may_transform and groups == 1 and _suits_winograd(t, out, weight, windows)
+    uses_winograd = groups == 1 and _suits_winograd(t, out, weight, windows)
     size = [2 * floor_divide(n + 1, 2) if uses_winograd else n for n in out.size[2:]]
     image = padded(t, x, size, windows, 0, opmath(x.dtype), True if uses_winograd else None)
     result = t.temporary([*out.size[:2], *size], out.dtype, channels_last=True)
@@ -121,7 +113,9 @@ def _correlate(
     if uses_winograd:
         # Its sums would turn an infinity into NaN, so if any result is not finite the direct product is done after all.
         direct.condition = t.write(t.temporary([], torch.int64), 0)
-        t.primitives.append(Winograd([result, direct.condition], image, b.select(0, 0), order, bias))
+        t.primitives.append(
+            Winograd([result, direct.condition], image, b.select(0, 0), order, windows[0].gap < 0, bias)
+        )
     t.primitives.append(direct)
     t.copy(out, result._replace(size=out.size))
 
@@ -137,12 +131,19 @@ def _as_matrix(t: Translator, weight: View, transposes: bool) -> tuple[View, lis
     order = sorted(range(weight.rank - 2), key=lambda dim: -hint(weight.stride[2 + dim]))
     weight = weight.permute(0, 1, *(2 + dim for dim in order))
     groups, filters, *taps = weight.size
-    step: Size = 1
-    if any(n != 1 and a != b for n, a, b in zip(taps, weight.stride[2:], dense_strides(taps))):
-        copy = t.temporary([groups, *taps, filters], weight.dtype).permute(0, -1, *range(1, weight.rank - 1))
-        weight, step = t.copy(copy, weight), filters
+    step = next((stride for n, stride in zip(taps[::-1], weight.stride[::-1]) if n != 1), 1)
+    if (step != 1 and weight.stride[1] != 1) or any(
+        n != 1 and a != b * step for n, a, b in zip(taps, weight.stride[2:], dense_strides(taps))
+    ):
+        weight, step = _with_filters_last(t, weight), filters
     matrix = View(weight.buffer, (groups, filters, product(taps)), (*weight.stride[:2], step), weight.offset)
     return matrix.transposed() if transposes else matrix, order
+
+
+def _with_filters_last(t: Translator, weight: View) -> View:
+    groups, filters, *taps = weight.size
+    copy = t.temporary([groups, *taps, filters], weight.dtype, stays=True)
+    return t.copy(copy.permute(0, -1, *range(1, weight.rank - 1)), weight)
 
 
 def _places(t: Translator, image: View, channels: Size, windows: Sequence[Window], order: Sequence[int]) -> View:
@@ -223,12 +224,15 @@ def _at(weight: View, tap: Sequence[int]) -> View:
 
 def _spread(t: Translator, out: View, x: View, weight: View, bias: Any, windows: Sequence[Window], groups: int) -> None:
     """Write a transposed convolution. Each phase of the stride is a correlation with some of the taps."""
+    if set(x.size[2:]) == {1} and type(area := product(out.size[2:])) is int and area <= MAX_PHASES:
+        windows = [w._replace(stride=hint(n)) for w, n in zip(windows, out.size[2:])]  # which leaves one tap for each
     require(math.prod(window.stride for window in windows) <= MAX_PHASES)
     weight = _by_group(weight, 0, groups).permute(0, 2, 1, *range(3, weight.rank + 1))
     one_phase = out._replace(size=(*out.size[:2], *x.size[2:]))
     reaches = [Window(-(-w.taps // w.stride), 1, 0, w.gap) for w in windows]
     if _laid_out(t, one_phase, x, weight, reaches).has_channels_last:
         out = t.with_channels_last(out)
+        weight = weight if _is_depthwise(weight) or weight.stride[1] == 1 else _with_filters_last(t, weight)
     for phase in itertools.product(*(range(window.stride) for window in windows)):
         part, some, inner = out, weight, []
         for dim, (first, window) in enumerate(zip(phase, windows), 2):
@@ -238,9 +242,8 @@ def _spread(t: Translator, out: View, x: View, weight: View, bias: Any, windows:
             if taps := [tap for tap in range(window.taps) if reached(tap) % window.stride == 0]:
                 step = window.stride // math.gcd(window.stride, window.gap)
                 some = some.narrow(dim + 1, taps[0], len(taps), step)
-                inner.append(
-                    Window(len(taps), 1, reached(taps[0]) // window.stride, -step * window.gap // window.stride)
-                )
+                start, gap = reached(taps[0]) // window.stride, -step * window.gap // window.stride
+                inner.append(Window(len(taps), 1, start, gap))
         if len(inner) == len(windows):
             _correlate(t, part, x, some, bias, inner)
         else:
@@ -269,6 +272,9 @@ def _filter_gradient(t: Translator, out: View, x: View, factors: View, windows: 
 
 def _suits_winograd(t: Translator, out: View, weight: View, windows: Sequence[Window]) -> bool:
     filters, channels = weight.size[1:3]
-    is_plain = out.dtype is torch.float32 and [(w.taps, w.stride, w.gap) for w in windows] == [(3, 1, 1)] * 2
+    is_plain = out.dtype is torch.float32 and [(w.taps, w.stride, w.gap) for w in windows] in (
+        [(3, 1, 1)] * 2,
+        [(3, 1, -1)] * 2,
+    )
     is_wide = type(filters) is type(channels) is int and hint(channels) >= MIN_WINOGRAD_CHANNELS
     return is_plain and is_wide and hint(out.size[0] * product(out.size[2:])) >= MIN_WINOGRAD_PIXELS

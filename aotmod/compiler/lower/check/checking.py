@@ -80,7 +80,7 @@ class _Subject:
     ) -> None:
         self._must_refuse = must_refuse
         self._computation, self._graph, self._kernels = computation, computation.graph, kernels
-        self._trials = Trials(self._graph, inputs, guards)
+        self._trials = Trials(self._graph, inputs, guards, computation.mutated)
         self._mutated, self._nodes = set(computation.mutated), graphs.numbered(self._graph)
         self._aten = graphs.to_kernels(self._graph, "reference")
 

@@ -11,6 +11,9 @@ from .trials import is_inexact, sample
 # An element may always be off by this share of its own magnitude plus a typical element's.
 TOLERANCE = {8: 1e-9, 4: 1e-4, 2: 1e-2, 1: 0.1}  # by the bytes of a float
 SLACK = 4  # kernels may be this many times as far off as rounding alone has moved the reference
+# Where ATen's own float32 is this far from float64 on average, it is mostly rounding, as is the gradient of a bias
+# before a batch norm. Only its order of magnitude can then be checked. A wrong formula is off by a million times.
+MOSTLY_ROUNDING, NOISE = 0.1, 1000
 
 Results = dict[Any, Any]
 
@@ -84,6 +87,8 @@ class _Doubt:
             self._errors.masked_fill_(unsteady, 0)
             errors.masked_fill_(unsteady, 0)
             self._worst, self._mean = max(self._worst, float(errors.max())), max(self._mean, float(errors.mean()))
+            if (self._wanted.dtype, other.dtype) == (torch.float32, torch.float64) and errors.mean() > MOSTLY_ROUNDING:
+                self._tolerance = NOISE
 
     def describe(self) -> str:
         place = int(self._errors.reshape(-1).argmax())

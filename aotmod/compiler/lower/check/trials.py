@@ -1,7 +1,7 @@
 """Makes the inputs on which a build is checked."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,8 @@ def fill(tensor: torch.Tensor, generator: torch.Generator, scale: float = 1, sig
 class Trials:
     """Makes a graph's trials. ``given`` holds the symbols and tensors of a call, if any, but never gradients."""
 
-    def __init__(self, graph: Graph, given: Sequence[Any], guards: list[str]) -> None:
+    def __init__(self, graph: Graph, given: Sequence[Any], guards: list[str], mutated: Container[int]) -> None:
+        self._mutated = mutated
         self._graph, self._generator = graph, torch.Generator().manual_seed(0)
         # Some of ATen's kernels crash on sizes that the trace had ruled out.
         self._guards = ["False"] if graph.assumed is None else [*graph.assumed, *guards]
@@ -123,7 +124,9 @@ class Trials:
             if real is not None and fits and not (random and index in small and is_inexact(real)):
                 tensors.append(copy_exactly(real) if index in small else real)  # another thread may be training it
             else:
-                tensors.append(self._fill_like(graphs.zeros(spec, scope), real, signed))
+                # An optimizer's mean square stays positive, or rounding would decide which of its roots are NaN.
+                is_state = index in self._mutated and real is not None and bool(sample(real).any())
+                tensors.append(self._fill_like(graphs.zeros(spec, scope), real, signed and not is_state))
         return Trial(name, symbols, tensors, small)
 
     def _fill_like(self, tensor: torch.Tensor, real: torch.Tensor | None, signed: bool) -> torch.Tensor:
