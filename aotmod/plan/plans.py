@@ -1,6 +1,6 @@
 """Defines the plan that a trace produces: its guards, the links that it runs, and its effects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from .ir import Size, TensorSpec
 from .paths import ARGS, Read, label
 from .recipes import Effect, Leaf, Recipe
 
+CLOCK = "clock"  # among a plan's generators, it says that a link gives what no dry run can foresee
 GUARDING = ("expect", "compute")  # the link operations that guard a value read from a tensor
 
 
@@ -95,7 +96,7 @@ class Plan:
     undone: list[int] = field(default_factory=list)  # slots of inputs that are updated before the last guard on a value
     irreversible: bool = False  # autograd records one of those updates
     at_risk: list[int] = field(default_factory=list)  # slots that are updated before the last link that can raise
-    generators: list[str] = field(default_factory=list)  # what its links draw from: "torch", "random" or "numpy"
+    generators: list[str] = field(default_factory=list)  # its links' sources: "torch", "random", "numpy", a scalar
     copied: list[int] = field(default_factory=list)  # reads updated with a gradient: cloned, then copied back
     mutated: list[int] = field(default_factory=list)  # reads that the kernels or links update directly
     overlapping: bool = False  # an updated input shares memory with another; true only in a fallback plan
@@ -116,6 +117,11 @@ class Plan:
 
     def mutated_slots(self) -> list[int]:
         return [slot for slot, read in enumerate(self.inputs, len(self.build_symbols)) if read in self.mutated]
+
+    def linked_generators(self, inputs: Sequence[object]) -> list[Any]:
+        """Return what its links draw from, besides torch's default generators. The user's own are among the inputs."""
+        names = (name for name in self.generators if name not in ("torch", CLOCK))
+        return [inputs[self.build_symbols.index(name)] if name in self.build_symbols else name for name in names]
 
     def all_links(self) -> list[Link]:
         """Return its links, or one link for its only computation."""

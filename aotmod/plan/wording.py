@@ -71,6 +71,8 @@ def guards(plan: Plan) -> dict[str, str]:
 def _guards(plan: Plan) -> dict[str, str]:
     found = {name: repr(value) for name, value in plan.state.items()}
     for index, read in enumerate(plan.reads):
+        if read.name and read.guard == "pin":  # a marker as a default, whose name other functions may use too
+            continue
         if read.guard == "const":
             found[label(plan.reads, index)] = repr(decode(read.expect))
         elif read.guard == "same" and plan.reads[read.expect].guard == "tensor":

@@ -47,7 +47,7 @@ class Opaque(nn.Module):
         self.blocks, self.act_fn, self.during = nn.ModuleList(children), nn.ReLU(), during
 
     def forward(self, x):
-        x.detach().numpy()
+        x.data_ptr()
         for child in self.blocks:
             x = self.act_fn(self.during(self, child, x) if self.during else child(x))
         return x
@@ -133,7 +133,7 @@ HOLDER = types.SimpleNamespace()
 
 
 def untraceable(net, x):
-    x.detach().numpy()
+    x.data_ptr()
     return net(x)
 
 

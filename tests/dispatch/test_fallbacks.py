@@ -52,12 +52,12 @@ def swallow_everything(x):
 
 CAUSES = {
     "random number that aotmod cannot draw again": [
-        lambda x: x * random.choice([1, 2]),
-        lambda x: x * np.random.rand(2)[0],
+        lambda x: np.random.shuffle(np.arange(2)) or x,
+        lambda x: x * len(random.randbytes(1)),
     ],
     "calls zlib.adler32": [swallow_everything],
     "looks into a text": [lambda x: x * len(f"{x}")],
-    "calls time.time": [lambda x: x + (time.time() < 0)],
+    "calls time.sleep": [lambda x: time.sleep(0) or x],
     "calls zlib.crc32": [lambda x: x * zlib.crc32(b"a")],
     "calls .*CFuncPtr|calls .*labs": [lambda x: x * LABS(-2)],
     "calls _?io.open": [lambda x: open(os.devnull).close() or x],
@@ -67,7 +67,7 @@ CAUSES = {
     "makes a Noisy, which has a __del__": [lambda x: Noisy() and x],
     "under a lock": [count_under_lock],
     "asks a tensor for is_shared": [lambda x: x + x.is_shared()],
-    "passes global ARRAY, a ndarray": [lambda x: x * torch.as_tensor(ARRAY)],
+    "passes global ARRAY, a ndarray": [lambda x: x * torch.tensor([ARRAY])],
     "over 4096 entries": [lambda x: x * sum(LONG), lambda x: x * sum(LONG[i] for i in range(len(LONG)))],
     "side effect in a checkpoint": [lambda x: checkpoint(lambda x: OUTSIDE.append(1) or x, x, use_reentrant=False)],
     "assigns to a tensor's .data": [
@@ -124,7 +124,7 @@ def test_a_fallback_ends_when_its_cause_does():
 
 
 def test_arguments_may_be_passed_in_another_way_after_a_fallback():
-    compiled = lenient(lambda x, mask=None: torch.from_numpy(x.numpy().cumsum()))
+    compiled = lenient(lambda x, mask=None: x.data_ptr() and x.cumsum(0))
     with pytest.warns(aotmod.EagerFallbackWarning):
         close([compiled(x=X), compiled(X), compiled(X, X)], [X.cumsum(0)] * 3)
 
@@ -133,13 +133,13 @@ def test_siblings_do_not_repeat_a_failed_trace():
     class Routed(nn.Linear):
         def forward(self, x, history):
             history[self.index] = x = super().forward(x) * self.scale
-            return x if time.time() > self.index else -x
+            return x if time.sleep(0) or self.index else -x
 
     layers = [Routed(2, 2) for _ in range(12)]
     for index, layer in enumerate(layers):
         layer.index, layer.scale = index, 1 / (index + 1)
     twins = [lenient(layer) for layer in layers]
-    with pytest.warns(aotmod.EagerFallbackWarning, match="time.time"):
+    with pytest.warns(aotmod.EagerFallbackWarning, match="time.sleep"):
         for twin, layer in zip(twins, layers):
             close(twin(X, {}), layer(X, {}))
     assert aotmod.stats().traces == 1 and aotmod.stats().eager_calls == 12

@@ -19,7 +19,7 @@ from layers import Block, Scale
 
 class Router(nn.Module):
     def forward(self, x):
-        if time.time() > 0.5:
+        if not time.sleep(0):
             return x
         return -x
 
@@ -36,7 +36,7 @@ def test_explain_shows_sharing_variants_and_fallbacks():
         (["2"], 2, ["self.heads: 2 -> 4"]),
     ]
     line = Router.forward.__code__.co_firstlineno + 1
-    for words in ("heads: 2 -> 4", f"test_tools.py:{line} calls time.time", "Move it out", "2 calls in 3"):
+    for words in ("heads: 2 -> 4", f"test_tools.py:{line} calls time.sleep", "Move it out", "2 calls in 3"):
         assert words in str(report)
     assert json.dumps(report.to_dict()) and "<pre>" in report._repr_html_() and "def gather" not in str(report)
     details = str(aotmod.explain(model[0], guards=True, graph=True, code=True))

@@ -21,7 +21,7 @@ class ExampleInputs:
     def __init__(self, plan: Plan, inputs: Sequence[object], segments: dict[CompiledSegment, Executable]) -> None:
         self._plan, self._values, self._segments = plan, list(inputs), segments
         self._done, self._failed = 0, False
-        self._generators = [name for name in plan.generators if name != "torch"]
+        self._generators = plan.linked_generators(inputs)
 
     def of(self, segment: CompiledSegment) -> list[Any]:
         """Return the inputs of the segment's first call, or an empty list if the dry run stopped before it."""

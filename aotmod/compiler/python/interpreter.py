@@ -33,7 +33,7 @@ _TAKE_TEXTS = (
 )
 POLYFILLS = f"{__package__}.polyfills"  # the `__name__` of code that needs no guards
 
-RANDOM = "draws a random number that aotmod cannot draw again", "Draw it with torch, or pass it in as a tensor."
+RANDOM = "draws a random number that aotmod cannot draw again", "Use a method that returns numbers, or pass them in."
 
 
 class Native:

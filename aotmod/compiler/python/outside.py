@@ -123,7 +123,10 @@ class Outside:
     def _guard(self, read: int) -> Any:
         reads, value = self.reads, self.reads.values[read]
         kind = type(value)
-        if (kind is int or kind is float or kind is str) and (symbol := self.host.wrap(read)) is not NotImplemented:
+        may_be_symbol = (
+            kind is int or kind is float or kind is str or (kind.__module__ == "numpy" and is_constant(value))
+        )
+        if may_be_symbol and (symbol := self.host.wrap(read)) is not NotImplemented:
             return symbol
         if kind in (tuple, frozenset):
             self.limit(read, len(value))

@@ -7,7 +7,7 @@ import torch
 
 from ...plan.errors import Fallback
 from ...plan.ir import TensorSpec
-from ...plan.plans import ExampleResult, Plan
+from ...plan.plans import CLOCK, ExampleResult, Plan
 from ...plan.recipes import Effect, Leaf, Recipe
 from ...runtime.call.tensor_guards import overlap
 from ...runtime.torch_api import storage_id, version
@@ -18,7 +18,9 @@ from .emit import capturing, colouring, guards
 from .emit.aliases import Aliases
 from .emit.linking import Linker
 from .emit.results import Results
+from .foreign import arrays
 from .loops import for_loops
+from .ops import operators
 from .state import settings
 from .state.autograd_graph import autograd_nodes
 from .state.choices import Traced
@@ -46,7 +48,10 @@ class Attempt:
         results = Results(r, result)
         for_loops.check(r, results.tensors)
         self._check_false_views(results.tensors)
-        self._find_updates(results.tensors)
+        arrays.check_borrowed(r)
+        is_live = any(each.grad_fn is not None and each.grad_fn not in r.saves.freed for each in results.tensors)
+        operators.check_rebindings(r, results.tensors, is_live)
+        self._find_updates(is_live)
         colouring.separate(r, [*results.tensors, *(self.inputs[read].fake for read in self.plan.copied)])
         symbols, recipes = self._link(results) if r.segments.list else self._capture(results)
         self._check_updates()
@@ -79,7 +84,7 @@ class Attempt:
                 r.choices.index_reads = True
                 r.restart()
 
-    def _find_updates(self, results: Tensors) -> None:
+    def _find_updates(self, is_live: bool) -> None:
         r = self.r
         for read, entry in self.inputs.items():
             fake = entry.fake
@@ -88,21 +93,20 @@ class Attempt:
                 r.refuse(f"changes the shape of {self.reads.label(read)} in place", repair)
             if version(fake):
                 if storage_id(fake) in r.aliases.through_data:
-                    self._check_data_update(read, results)
+                    self._check_data_update(read, is_live)
                 if entry.promoted:
                     r.demote()
                 if fake.grad_fn is not None and not is_input_node(fake.grad_fn):
                     self.plan.copied.append(read)
 
-    def _check_data_update(self, read: int, results: Tensors) -> None:
-        """Keep an update through ``.data`` in the graph, unless a later backward could tell that from eager's."""
+    def _check_data_update(self, read: int, is_live: bool) -> None:
+        """Keep an update through ``.data`` in the graph, unless a result ``is_live``: its backward could tell."""
         r, fake = self.r, self.inputs[read].fake
         number, place = r.aliases.through_data[storage_id(fake)]
         if r.choices.data_links:
             if storage_id(fake) not in r.aliases.updated_data:
                 r.refuse(f"updates {self.reads.label(read)} through .data", "Use torch.no_grad().", place)
             return
-        is_live = any(result.grad_fn is not None and result.grad_fn not in r.saves.freed for result in results)
         if is_live or r.is_regional:
             r.choices.data_links = True
             r.restart()
@@ -164,6 +168,8 @@ class Attempt:
         symbols = Linker(r, [*results.tensors, *results.unbacked]).link(self.plan)
         self.linking = False
         self.plan.layers, self.plan.generators = r.segments.layers, sorted(r.values.generators)
+        if self.plan.irreversible and CLOCK in self.plan.generators:
+            r.refuse("reads a clock, and branches after updating a tensor that requires grad", "Update a clone.")
         return symbols, {index: Leaf("out", index) for index in range(len(results.tensors))}
 
     def _check_updates(self) -> None:

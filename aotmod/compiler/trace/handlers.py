@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import operator
-import random
 import sys
 import types
 import weakref
@@ -24,14 +23,14 @@ from ..python.interpreter import Handler, Interpreter, Native
 from ..torch_api import callees
 from . import subclasses
 from .autograd import backwards, checkpoints, custom_functions, functorch, leaves, optimizers
-from .data_dependent import eager_ops, value_reads
+from .data_dependent import eager_ops
+from .foreign import arrays, calls, draws
 from .loops import lazy_sequences, rnn, scan_tracing
 from .ops import padded_encoder
 from .state import scalars, settings
 from .state.recording import Recording
 
 _VALUE_CLASSES = (torch.device, torch.dtype, torch.finfo, torch.iinfo, SDPBackend)
-_DRAWS = "random uniform randint randrange getrandbits gauss normalvariate betavariate rand randn normal beta".split()
 
 
 def find(r: Recording, callee: object) -> Handler | None:
@@ -55,15 +54,15 @@ def _find(r: Recording, callee: Any) -> Callable[..., object] | None:
         own = lambda _, /, *args, **kwargs: r.vm.rewritten(plain, module)(*args, **kwargs)
         return functools.partial(_HANDLERS.get(id(plain), own), r)
     owner = getattr(callee, "__objclass__", None) if type(callee) in pure.NATIVE_METHODS else None
+    if foreign := draws.find(r, callee) or arrays.find(r, callee):
+        return foreign
     if callees.is_operator(callee):
         is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES) and not eager_ops.takes_packed_weights(
             callee
         )
-        return functools.partial(custom_functions.call_operator if is_registered else lazy_sequences.operate, r, callee)
+        return functools.partial(custom_functions.call_operator if is_registered else _operate, r, callee)
     if type(callee) is types.FunctionType and id(callee.__code__) in callees.TRANSFORMED:
         return functools.partial(functorch.call, r, callee)
-    if generator := generator_of(callee):
-        return lambda *args, **kwargs: value_reads.draw(r, generator, callee.__name__, args, kwargs)
     if id(callee) in callees.SETTERS:
         return functools.partial(settings.change, r, callee)
     if any(callee is getter for getter in callees.IN_STATE) or callees.is_getter(callee):
@@ -77,13 +76,15 @@ def _find(r: Recording, callee: Any) -> Callable[..., object] | None:
     return functools.partial(_inline, r, callee) if callees.only_wraps(callee) else None
 
 
-def generator_of(callee: object) -> str:
-    """Return "random" or "numpy" for a function of ``random`` or ``numpy.random`` that draws one number."""
-    is_method = type(callee).__name__.endswith(("function_or_method", "method"))
-    name = getattr(callee, "__name__", "") if is_method else ""
-    if name in _DRAWS and callee is getattr(random, name, None):
-        return "random"
-    return "numpy" if name in _DRAWS and callee is getattr(sys.modules.get("numpy.random"), name, None) else ""
+def _operate(r: Recording, function: Any, /, *args: object, **kwargs: object) -> object:
+    """Trace one of torch's own operators, which may be given a generator, or what NumPy has computed."""
+    if (result := arrays.operate(r, function, args, kwargs)) is not MISSING:
+        return result
+    is_indexing = getattr(function, "__name__", "") in ("__getitem__", "__setitem__")
+    args = tuple(arrays.as_operand(r, arg, is_indexing and place == 1) for place, arg in enumerate(args))
+    kwargs = {name: arrays.as_operand(r, arg, False) for name, arg in kwargs.items()}
+    result = draws.operate(r, function, args, kwargs)
+    return lazy_sequences.operate(r, function, *args, **kwargs) if result is MISSING else result
 
 
 def _round(r: Recording, number: object, ndigits: object = None) -> object:
@@ -155,6 +156,21 @@ def _start_handle(r: Recording, handle: Any, hooks: object, *, extra_dict: objec
     vars(handle).update(hooks_dict_ref=weakref.ref(hooks), id=key, extra_dict_ref=tuple(map(weakref.ref, extras)))
 
 
+def _deep_copy(r: Recording, tensor: torch.Tensor, memo: dict[object, object]) -> object:
+    """Clone a plain tensor that the call has made. A deep copy of any other keeps more than its values."""
+    storage, inputs = runtime_api.storage_id(tensor), (entry.fake for entry in r.inputs.values())
+    is_plain = not (tensor.requires_grad or r.vm.host.attributes(tensor)) and tensor.is_contiguous()
+    is_own = r.read_of(tensor) is None and storage not in map(runtime_api.storage_id, inputs)
+    if (
+        not (is_plain and is_own)
+        or r.is_regional
+        or r.vm.call(dict.setdefault, memo, ("storage", storage), tensor) is not tensor
+    ):
+        return r.operate(torch.Tensor.__deepcopy__, tensor, {})  # which refuses
+    r.ask_requires_grad()
+    return r.operate(torch.clone, tensor)
+
+
 def _backward_hook(r: Recording, *_: object) -> None:
     r.refuse("calls a module that has a backward hook", "Put the hook on the compiled layer itself.")
 
@@ -163,6 +179,7 @@ _HANDLERS: dict[int, Callable[..., object]] = {
     **{id(function): lambda r, *args: 0 for function in callees.NO_EFFECT},
     **{id(function): _has_torch_function for function in callees.HAS_TORCH_FUNCTION},
     **{id(function): functools.partial(_math, function) for function in scalars.FUNCTIONS},
+    **calls.HANDLERS,
     **optimizers.HANDLERS,
     **padded_encoder.HANDLERS,
     **rnn.HANDLERS,
@@ -175,6 +192,7 @@ _HANDLERS: dict[int, Callable[..., object]] = {
     id(torch.func.vjp): functorch.vjp,
     id(runtime_api.module_call): _call_module,
     id(torch.utils.hooks.RemovableHandle.__init__): _start_handle,
+    id(torch.Tensor.__deepcopy__): _deep_copy,
     id(torch.Size): _make_size,
     id(round): _round,
     id(torch.device.__enter__): lambda r, device: r.settings.devices.append(device) or device,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...plan import paths
-from ...plan.constants import MISSING
+from ...plan.constants import MISSING, is_constant
 from ...runtime import torch_api as runtime_api
 from ...runtime.call.describe import describe
 from ..python.host import Host
@@ -19,6 +19,8 @@ from ..torch_api import callees, fakes, symbolic
 from ..torch_api.fakes import is_fake
 from . import handlers, subclasses
 from .autograd import leaves
+from .foreign import arrays, draws
+from .foreign.calls import Foreign
 from .loops import for_loops, lazy_sequences, while_loops
 from .ops import operators
 from .regional import RegionalTracer, TraceChild
@@ -48,6 +50,8 @@ class TensorHost(Host):
         r, value = self.r, self.r.vm.reads.values[read]
         if type(value) is int or type(value) is float:
             return r.shapes.number(read)
+        if type(value).__module__ == "numpy" and is_constant(value):
+            return arrays.number(r, read)
         if type(value) is str and r.choices.given_texts and r.vm.reads.is_given(read):
             r.vm.reads.guard(read, "kind", "str")
             r.overlay.has_texts = True
@@ -68,8 +72,8 @@ class TensorHost(Host):
         kind = type(value)
         if kind is lazy_sequences.LazySequence:
             value.give_up()
-        if kind is Text:
-            return str
+        if kind is Text or kind is Foreign:
+            return str if kind is Text else type(value.slot.value)
         if wrapper := self.r.subclasses.wrappers.get(id(value)):
             return wrapper.cls
         if kind is fakes.FakeTensor or kind is scalars.Scalar:
@@ -77,7 +81,7 @@ class TensorHost(Host):
         return symbolic.SYMBOLIC.get(kind, kind) if type(kind) is type else kind
 
     def claims(self, method: object) -> bool:
-        return bool(handlers.generator_of(method))
+        return bool(draws.global_generator(method))
 
     def take_over(self, function: object, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
         if self.r.choices.flat or not args or not issubclass(type(args[0]), torch.nn.Module):

@@ -51,7 +51,13 @@ def hook_id() -> int:
 HELPERS: dict[str, Any] = {helper.__name__: helper for helper in (make, fill, view_of, share, builtin_base)}
 HELPERS |= {"make_function": make_function, "hook_id": hook_id, "set_on_class": type.__setattr__}
 HELPERS |= {"make_cell": types.CellType, "make_method": types.MethodType, "make_partial": functools.partial}
-HELPERS |= {"weak": weakref.ref, "say": output.say, "text": output.text, "with_freed_graph": torch_api.with_freed_graph}
+HELPERS |= {
+    "weak": weakref.ref,
+    "read_only": types.MappingProxyType,
+    "say": output.say,
+    "text": output.text,
+    "with_freed_graph": torch_api.with_freed_graph,
+}
 HELPERS["make_wrapper"] = torch_api.make_wrapper
 
 # {0} is the object written to. The rest are the effect's values.
@@ -71,6 +77,7 @@ _CONSTRUCTS = {
     "size": "torch.Size({0})",
     "subtuple": "builtin_base({0}).__new__({0}, {1})",
     "weakref": "weak({0})",
+    "proxy": "read_only({0})",
     "slice": "slice({all})",
     "text": "text({all})",
     "detach": "{0}.detach()",

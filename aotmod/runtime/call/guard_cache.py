@@ -55,10 +55,10 @@ def _kind(read: Read) -> str:
 
 
 def _invalidates(effect: Effect, stable: set[int]) -> bool:
-    """Tell whether a write could change a cached read on each call. No read goes to ``.grad``, and a flag settles."""
+    """Tell whether a write could change a cached read each time. None goes to a tensor's field, and a flag settles."""
     is_flag = effect.action == "setitem" and effect.values[1] in (Leaf("const", True), Leaf("const", None))
     is_flag |= effect.action == "setclass" and getattr(effect.values[1], "kind", "") == "const"
-    if is_flag or (effect.action == "setslot" and effect.values[0] == Leaf("const", "grad")):
+    if is_flag or (effect.action == "setslot" and effect.values[0] in (Leaf("const", "grad"), Leaf("const", "data"))):
         return False
     return isinstance(effect.target, Leaf) and effect.target.kind == "read" and effect.target.value in stable
 

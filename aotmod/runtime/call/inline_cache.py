@@ -44,6 +44,8 @@ def entry_for(plan: Plan, chain: Chain, namespace: dict[str, Any], gather: Gathe
         return None
     if plan.state["autocast"] or plan.state["default device"] or not all(map(gather.stable.issuperset, plan.distinct)):
         return None
+    if any(isinstance(read, int) and plan.reads[read].guard not in ("kind", "const") for read in plan.scalars):
+        return None  # an array or a generator is among the inputs
     getters = []
     for index, read in enumerate(plan.reads):
         if read.accessor == "call" and read.parent in gather.stable and type(read.expect) is bool:

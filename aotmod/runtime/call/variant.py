@@ -162,7 +162,7 @@ class Variant:
         outputs = as_tuple(f"out{index}" for index in range(chain.output_count))
         if chain.is_random:
             self._namespace["random_state"] = chain.random_state
-            yield "before = random_state()"
+            yield f"before = random_state({as_tuple(plan.build_symbols)})"
         if plan.unversioned:
             yield f"versions = versions_of({as_tuple(self._writer.names[index] for index in plan.unversioned)})"
         yield "try:"

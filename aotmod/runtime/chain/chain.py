@@ -1,14 +1,13 @@
 """Runs a plan's builds: one, or several in order for code that repeats layers or reads tensor values."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...plan.builds import Build
-from ...plan.plans import CompiledSegment, Link, Plan
+from ...plan.plans import CLOCK, CompiledSegment, Link, Plan
 from .. import torch_api
 from ..run import graphs, loop, opaque, raising, randomness, reference
 from ..run.cuda.replay import Replayer
@@ -38,10 +37,10 @@ class Chain:
             for guard in (() if segment.is_unbacked else executable.build.guards())
         )
         self.guards = list(dict.fromkeys(guards))
-        generators: list[randomness.Generator] = [name for name in plan.generators if name != "torch"]
+        self._devices: list[torch.device] = []
         if any(computation.random for computation in computations) or "torch" in plan.generators:
-            generators += map(torch.device, ["cpu", *sorted({d for c in computations for d in c.accelerators()})])
-        self.is_random, self.random_state = bool(generators), functools.partial(randomness.states, generators)
+            self._devices += map(torch.device, ["cpu", *sorted({d for c in computations for d in c.accelerators()})])
+        self.is_random = bool(self._devices or set(plan.generators) - {CLOCK})
         self.has_effects = any(opaque.has_effects(g) for c in computations for g in (c.graph, *c.steps.values()))
         operators = (node.operator for c in computations for node in c.graph.nodes)
         self.has_custom_operators = any(graphs.is_users(name) and name not in loop.OPERATORS for name in operators)
@@ -59,6 +58,10 @@ class Chain:
                 ahead = within(torch.no_grad, within(torch_api.no_autocast, bare))
             self.speculation = Speculation(plan, self.run, ahead, self.random_state)
             self.run = self.speculation.kernels()
+
+    def random_state(self, inputs: Sequence[object] = ()) -> randomness.States:
+        """Return the states of all that a run may draw from. Only the user's own generators need the ``inputs``."""
+        return randomness.states([*self._plan.linked_generators(inputs), *self._devices])
 
     def _at_risk(self) -> list[int]:
         """Return the inputs that may be updated before an operator raises. Inductor may move an update earlier."""

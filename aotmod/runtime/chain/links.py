@@ -1,6 +1,7 @@
 """Defines the eager links that run between a chain's segments. Autograd sees them as it would in eager."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..run import randomness
 from ..run.graphs import Kernels
 from ..run.layout import lay_out, share, view_of
 from ..source import SIZE_NAMES, function_source, or_miss, run_source
+from .outlines import outlined
 
 Results = Sequence[Any] | None
 
@@ -93,7 +95,7 @@ _OPERATIONS: dict[str, Kernels] = {
     BUMP: _bump,
 }
 NAMES = {  # what the source of a link may name
-    **{**SIZE_NAMES, "module": randomness.module},
+    **{**SIZE_NAMES, "module": randomness.module, "own": randomness.own, "outlined": outlined, "importlib": importlib},
     **{helper.__name__: helper for helper in (GuardFailure, decode, scalar, laid_out, is_new, gradients, to_gpu)},
 }
 

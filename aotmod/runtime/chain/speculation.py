@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...plan.plans import Plan
+from ...plan.plans import CLOCK, Plan
 from .. import torch_api
 from ..run import randomness
 from ..run.graphs import Kernels
@@ -34,9 +34,12 @@ def undoing(run: Kernels, copied: Sequence[int], flagged: Sequence[int] = ()) ->
 class Speculation:
     """Runs a plan with guards on tensor values. ``run`` is the whole chain, and ``ahead`` stops at the last guard."""
 
-    def __init__(self, plan: Plan, run: Kernels, ahead: Kernels, states: Callable[[], randomness.States]) -> None:
+    def __init__(
+        self, plan: Plan, run: Kernels, ahead: Kernels, states: Callable[[list[Any]], randomness.States]
+    ) -> None:
         self._undone, self._irreversible, self._records = plan.undone, plan.irreversible, plan.state["grad mode"]
         self._run, self._undoing, self._ahead, self._states = run, undoing(run, plan.undone), ahead, states
+        self._is_timed = CLOCK in plan.generators
 
     def kernels(self) -> Kernels:
         """Return kernels that leave their inputs unchanged on a ``GuardFailure``. The caller rewinds the generators."""
@@ -47,7 +50,7 @@ class Speculation:
         self._ahead([_copy_of(x) if slot in self._undone else x for slot, x in enumerate(inputs)])
 
     def dry_run(self, inputs: list[object]) -> None:
-        with randomness.drawing_from(self._states()):
+        with randomness.drawing_from(self._states(inputs)):
             self.on_copies(inputs)
 
     def _carefully(self, inputs: list[object]) -> Sequence[object]:
@@ -56,7 +59,8 @@ class Speculation:
         is_shared = self._undone and randomness.has_other_threads()
         if self._irreversible or is_shared or torch_api.saved_tensor_hooks_active():
             self.dry_run(inputs)
-            return self._run(inputs)
+            if not self._is_timed:  # or the run may fail a guard that the dry run has passed
+                return self._run(inputs)
         return self._undoing(inputs)
 
 

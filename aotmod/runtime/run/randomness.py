@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import importlib
 import random
@@ -15,11 +16,12 @@ import torch
 from .. import torch_api
 from ..native import loader
 
-Generator = torch.device | str  # a device's default one, or the global one of "random" or "numpy"
+Generator = Any  # a device for its default one, "random" or "numpy" for the global one, or an object of the user's
 States = dict[Any, Any]  # by generator
 
 _CPU = torch.device("cpu")
 _MODULES = {"random": "random", "numpy.random": "numpy"}
+_NAMES = {generator: name for name, generator in _MODULES.items()}
 _PRIVATE: dict[Generator, Callable[[], Any]] = {
     _CPU: torch.Generator,
     "random": random.Random,
@@ -37,19 +39,32 @@ def module(name: str) -> Any:
     return (_private.get() or {}).get(_MODULES.get(name, "")) or importlib.import_module(name)
 
 
+def generator_classes() -> tuple[type, ...]:
+    numpy = sys.modules.get("numpy.random")
+    return torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())
+
+
+def is_generator(value: object) -> bool:
+    return type(value) in generator_classes()
+
+
+def own(generator: Generator) -> Any:
+    """Return one of the user's generators, or the private one that replaces it in this thread."""
+    return (_private.get() or {}).get(_CPU if generator is torch.default_generator else generator, generator)
+
+
 def _getter_and_setter(generator: Generator) -> tuple[Callable[[], object], Callable[..., object]]:
-    if generator == "random":
-        return module("random").getstate, module("random").setstate
-    if isinstance(generator, str):
-        return module("numpy.random").get_state, module("numpy.random").set_state
-    if generator.type == "cpu":
-        own = (_private.get() or {}).get(_CPU, torch.default_generator)
-        return own.get_state, own.set_state
+    if type(generator) is not torch.device or generator.type == "cpu":
+        found = own(torch.default_generator if type(generator) is torch.device else generator)
+        found = module(_NAMES[found]) if type(found) is str else found
+        if is_generator(found) and hasattr(found, "bit_generator"):
+            return lambda: found.bit_generator.state, functools.partial(setattr, found.bit_generator, "state")
+        return (found.getstate, found.setstate) if hasattr(found, "getstate") else (found.get_state, found.set_state)
     if generator.type == "cuda" and torch.cuda.is_initialized():  # as below, in a third of the time
-        own = torch.cuda.default_generators[generator.index]
+        default = torch.cuda.default_generators[generator.index]
         # While a CUDA graph is captured nothing is drawn, and the state cannot be read.
-        get = lambda: None if torch_api.is_capturing() else own.get_state()
-        return get, lambda state: state is None or own.set_state(state)
+        get = lambda: None if torch_api.is_capturing() else default.get_state()
+        return get, lambda state: state is None or default.set_state(state)
     device = torch.get_device_module(generator)
     return lambda: device.get_rng_state(generator), lambda state: device.set_rng_state(state, generator)
 
@@ -117,11 +132,11 @@ class _Redirecting(torch_api.QuietMode):
 
 
 @contextlib.contextmanager
-def _privately() -> Iterator[None]:
-    own = {generator: make() for generator, make in _PRIVATE.items() if generator != "numpy" or "numpy" in sys.modules}
-    token = _private.set(own)
+def _privately(saved: States) -> Iterator[None]:
+    made = {generator: make() for generator, make in _PRIVATE.items() if generator != "numpy" or "numpy" in sys.modules}
+    token = _private.set(made | {generator: copy.deepcopy(generator) for generator in saved if is_generator(generator)})
     try:
-        with _Redirecting(own[_CPU]):
+        with _Redirecting(made[_CPU]):
             yield
     finally:
         _private.reset(token)
@@ -140,7 +155,7 @@ def _swapped(saved: States) -> Iterator[None]:
 @contextlib.contextmanager
 def drawing_from(saved: States) -> Iterator[None]:
     """Make graphs and links draw from these states, and leave the generators as they were."""
-    with _privately() if saved and has_other_threads() and not _private.get() else contextlib.nullcontext():
+    with _privately(saved) if saved and has_other_threads() and not _private.get() else contextlib.nullcontext():
         with _swapped(saved):
             yield
 
@@ -153,7 +168,7 @@ def rewind(before: States, repeat: Callable[[], object]) -> bool:
                 repeat()
             after = states(before)
         before = _unlike(before, after)
-        if _unlike(states(_PRIVATE.keys() & before.keys()), after):
+        if _unlike(states(each for each in before if each in _PRIVATE or is_generator(each)), after):
             return False
     restore(before)
     return True

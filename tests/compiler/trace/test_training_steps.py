@@ -267,6 +267,7 @@ POLYAK = [
     lambda target, p: target.data.copy_(0.1 * p.data + 0.9 * target.data),
     lambda target, p: torch.add(target.data.mul_(0.9), p.data, alpha=0.1, out=target.data),
     lambda target, p: torch.lerp(target.data[:1], p.data[:1], 0.1, out=target.data[:1]),
+    lambda target, p: setattr(target, "data", 0.1 * p.data + 0.9 * target.data),
 ]
 
 
@@ -297,6 +298,23 @@ def test_a_target_network_follows_through_data(update, ending):
 
     same(scenario)
     assert counts()[0] <= 2 and (ending != "detach" or not aotmod.explain(scenario.step).variants[0].parts)
+
+
+@pytest.mark.parametrize(
+    "ending", [lambda w, old: w * 1, lambda w, old: w.data.sum().item(), lambda w, old: old, lambda w, old: old * 1]
+)
+@pytest.mark.filterwarnings("ignore::aotmod.EagerFallbackWarning")
+def test_an_assignment_to_data_is_seen_by_the_tensor_and_not_by_its_aliases(ending):
+    def scenario(compile):
+        def step():
+            old = weight.detach()
+            weight.data = weight.data + 1
+            return ending(weight, old)
+
+        weight, step = torch.zeros(2), compile(step)
+        return weight.detach(), [step() for _ in range(2)], weight
+
+    same(scenario, compiler=lenient, backend="aten")
 
 
 def test_gradients_that_eager_would_share_are_separate():

@@ -57,9 +57,10 @@ def _handled(function: Any, vm: Interpreter) -> Any:
 
 
 def find(callee: object) -> Handler | None:
-    """Handle the ``dispatch`` of a ``functools.singledispatch`` function, which is memoised too."""
-    if type(callee) is types.FunctionType and callee.__code__ is _DISPATCH:
-        return lambda vm, cls: vm.ask_again(vm.outside.origin(callee), (cls,), {})
+    """Handle the question for a package's version, and the memoised ``dispatch`` of ``functools.singledispatch``."""
+    is_version = callee is getattr(sys.modules.get("importlib.metadata"), "version", MISSING)
+    if is_version or (type(callee) is types.FunctionType and callee.__code__ is _DISPATCH):
+        return lambda vm, key: vm.ask_again(vm.outside.origin(callee), (key,), {})
     return None
 
 

@@ -28,10 +28,10 @@ _NOT_PURE = re.compile(r"save\w*|tofile|dump|empty_like|__enter__|__exit__|scann
 
 
 def find(callee: Any) -> Handler | None:
-    return functools.partial(call, callee) if _is_pure(callee) else None
+    return functools.partial(call, callee) if is_pure(callee) else None
 
 
-def _is_pure(callee: Any) -> bool:
+def is_pure(callee: Any) -> bool:
     kind = type(callee)
     if kind in NATIVE_METHODS:
         owner = callee.__objclass__

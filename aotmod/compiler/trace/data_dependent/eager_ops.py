@@ -58,7 +58,7 @@ def with_packed_weights(r: Recording, function: Any, args: Sequence[object], kwa
         places = [[t.shape[dim] for t in given if t.dim() > dim] for dim in range(real.dim() - 1)] + [[]]
         size = [next((n for n in known if symbolic.hint(n) == hint), hint) for known, hint in zip(places, real.shape)]
         layouts.append((size, memory_order(real.stride())))
-    outputs = _link(r, function, args, kwargs, reals, False, layouts)
+    outputs = link(r, function, args, kwargs, reals, False, layouts)
     for output in outputs:
         source = Source()
         source.link(r, "expect", f"{source.of(output)}.shape == {source.of(tuple(output.shape))}")
@@ -93,7 +93,7 @@ def sized_by_values(r: Recording, function: Any, args: Sequence[object], kwargs:
         known = fakes[index].shape if fakes else [None] * real.dim()
         size = [n if _is_known(n) else r.symbols.add_unbacked(hint, is_size=True) for n, hint in zip(known, real.shape)]
         layouts.append((size, memory_order(real.stride()) if min(real.shape, default=0) > 1 else None))
-    outputs = _link(r, function, args, kwargs, reals, r.draws > draws, layouts)
+    outputs = link(r, function, args, kwargs, reals, r.draws > draws, layouts)
     for index, (output, (size, _)) in enumerate(zip(outputs, layouts)):
         if dims := [dim for dim in range(len(size)) if not (fakes and _is_known(fakes[index].shape[dim]))]:
             source = Source()
@@ -110,7 +110,7 @@ def with_floats(
     if not name_of(function) or not _is_new(result, given) or set(settings.differing(r)) - {torch.is_grad_enabled}:
         return MISSING
     value_reads.prepare(r, (), cut=True)
-    outputs = _link(r, function, args, kwargs, fakes, draws)
+    outputs = link(r, function, args, kwargs, fakes, draws)
     for output in outputs:
         source = Source()
         same_size = f"{source.of(output)}.shape == {source.of(tuple(output.shape))}"
@@ -122,7 +122,7 @@ def as_in_eager(r: Recording, function: object, args: Sequence[object], template
     """Add a link whose results are like the fake ``templates``, without running the operator on fake tensors."""
     value_reads.prepare(r, (), cut=True)
     r.draws += draws
-    return _link(r, function, args, {}, templates, draws)
+    return link(r, function, args, {}, templates, draws)
 
 
 def _is_known(size: int | torch.SymInt | None) -> bool:
@@ -142,12 +142,19 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _link(
-    r: Recording, function: object, args: Any, kwargs: Any, templates: Tensors, draws: bool, layouts: Any = None
+def link(
+    r: Recording,
+    function: object,
+    args: Any,
+    kwargs: Any,
+    templates: Tensors,
+    draws: bool,
+    layouts: Any = None,
+    source: Source | None = None,
 ) -> Tensors:
     """Add the link, and return dense fakes like the templates. ``layouts`` overrides their (sizes, memory order)."""
     layouts = layouts or [(list(t.shape), memory_order(symbolic.hints(t.stride()))) for t in templates]
-    source = Source()
+    source = source or Source()
     try:
         expression = source.call(name_of(function), args, kwargs)
     except NotConstant as error:

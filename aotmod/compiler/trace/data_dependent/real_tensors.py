@@ -1,12 +1,14 @@
 """Finds the real value of a fake tensor, by replaying the segments and links so far on copies of the inputs."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ....plan.constants import is_constant
 from ....plan.ir import Computation
 from ....plan.plans import Link
 from ....runtime import torch_api as runtime_api
@@ -43,7 +45,9 @@ def real(r: Recording, values: object) -> Any:
     """Return this call's real values of numbers, and of tensors that finished segments and links have made or taken."""
     updated = {source for source, entry in r.inputs.items() if runtime_api.version(entry.fake)}
     if r.values.real is None or not r.values.real.shared.isdisjoint(updated):
-        r.values.real = RealTensors(Replay(r.replay_places, value_of), randomness.states(randomness.in_use()))
+        r.values.real = RealTensors(
+            Replay(r.replay_places, functools.partial(_real_value, {})), randomness.states(randomness.in_use())
+        )
     state = r.values.real
     for source, entry in r.inputs.items():
         if source not in state.bound:
@@ -65,6 +69,17 @@ def real(r: Recording, values: object) -> Any:
                 _run(r, state.replay, *items)
         state.done = len(r.segments.list)
         return state.replay.value(values)
+
+
+def _real_value(copies: dict[int, object], symbol: object) -> object:
+    """Return a symbol's value in this call. Each replay has its own copy of an array or a generator."""
+    if is_constant(value := value_of(symbol)):
+        return value
+    return copies[id(symbol)] if id(symbol) in copies else copies.setdefault(id(symbol), copy.deepcopy(value))
+
+
+def _seeds(link: PendingLink) -> bool:
+    return not link.results and any(type(getattr(each, "value", None)) is torch.Generator for each in link.operands)
 
 
 @contextlib.contextmanager
@@ -89,7 +104,7 @@ def _run(r: Recording, replay: Replay, item: PendingLink | Segment) -> None:
             replay.run(Tape([*item.settings, *item.entries]))
         elif made := list(tensors_in(item.results)):
             replay.bind(made, _results(r, item, replay.value(item.operands)))
-        elif item.operation in r.segments.computations or item.operation in links.FLAGS:
+        elif item.operation in r.segments.computations or item.operation in links.FLAGS or _seeds(item):
             _results(r, item, replay.value(item.operands))
 
 

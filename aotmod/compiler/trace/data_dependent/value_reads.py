@@ -8,11 +8,9 @@ import torch
 
 from ....plan.constants import encode
 from ....runtime.chain.links import NAMES
-from ....runtime.run import randomness
-from ...python.interpreter import RANDOM
 from ...torch_api import symbolic
 from ..state.recording import Recording
-from ..state.scalars import Scalar, literal, value_of
+from ..state.scalars import Scalar, literal
 from ..state.segments import PendingLink
 from ..state.tape import tensors_in
 from . import real_tensors
@@ -127,22 +125,3 @@ def unbacked_int(r: Recording, number: Scalar) -> torch.SymInt:
     source, symbol = Source(), r.symbols.add_unbacked(number.value, is_size=False)
     source.link(r, "call", f"[{source.of(number)}]", [symbol])
     return symbol
-
-
-def draw(r: Recording, generator: str, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Scalar:
-    """Trace the draw of one number from the global generator of ``random`` or of ``numpy.random``."""
-    are_numbers = (r.vm.class_of(number) in (int, float) for number in (*args, *kwargs.values()))
-    if not r.can_link() or r.autograd.checkpoints or not all(are_numbers):
-        r.refuse(*RANDOM)
-    prepare(r, ())
-    source, module = Source(), "numpy.random" if generator == "numpy" else generator
-    expression = source.call(f"module({module!r}).{method}", args, kwargs)
-    scope = {f"v{index}": value_of(value) for index, value in enumerate(source.operands)}
-    state = r.values.generators.get(generator) or randomness.states([generator])[generator]
-    with randomness.drawing_from({generator: state}):
-        value = eval(expression, NAMES | scope)
-        r.values.generators |= randomness.states([generator])
-    if type(value) not in (int, float):
-        r.refuse(*RANDOM)
-    source.link(r, "call", f"[{expression}]", [number := Scalar(r.shapes.scalars, value, None)])
-    return number

@@ -1,6 +1,7 @@
 """Turns what a run returned and wrote into recipes: data that says how to rebuild it from a graph's outputs."""
 
 import collections
+import gc
 import types
 import weakref
 from typing import Any
@@ -15,6 +16,7 @@ from ...python import closures
 from ...python.overlay import MUTABLE
 from ...python.texts import GIVEN, Text
 from ...torch_api import symbolic
+from ..foreign.calls import Foreign
 from ..loops.iterations import is_loop_index
 from ..loops.lazy_sequences import LazySequence
 from ..state.recording import Recording
@@ -51,6 +53,8 @@ class Results:
         kind = type(value)
         if is_constant(value):
             return Leaf("const", encode(value))
+        if kind is Foreign:
+            return self._recipe(value.slot)
         if is_loop_index(value):
             value.induction.iteration.give_up()
         if kind is LazySequence or id(value) in self.r.loops.lists:
@@ -87,6 +91,10 @@ class Results:
             return self._construct("slice", value.start, value.stop, value.step)
         if kind is weakref.ref:
             return self._construct("weakref", value())
+        if kind is types.MappingProxyType:
+            [mapping] = gc.get_referents(value)
+            if type(mapping) in MUTABLE and all(mapping is not each.copy for each in self.r.overlay.shadows.values()):
+                return self._keep(value, self._construct("proxy", mapping))
         if builtin_base(kind) in (object, types.SimpleNamespace, *MUTABLE):
             return self._new_object(value)
         cause = f"returns or stores a {qualified_name(kind)}, which cannot be rebuilt"

@@ -10,6 +10,7 @@ A number that the loop computes in Python must be unbacked to be carried, so the
 
 import functools
 import operator
+import re
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -41,6 +42,8 @@ MAX_CUTS = 8  # a loop that is still being traced after so many is unrolled
 _ARITHMETIC = {
     id(getattr(operator, way + name)) for name in "add sub mul truediv floordiv".split() for way in ("", "i")
 }
+
+_FOREIGN = re.compile(r"\b(module|own|outlined|from_numpy)\(")  # in the source of a link
 
 _Pairs = list[tuple[Any, Any]]  # (old, new)
 
@@ -212,8 +215,8 @@ class Watch:
         r, scalars = self.r, self.r.shapes.scalars
         flow, seen = flow_of(items := r.segments.list[last.progress.items :]), set(map(id, last.tensors))
         sources = (item.source for item in items if isinstance(item, PendingLink))
-        if any("module(" in source or (source and "torch" in r.values.generators) for source in sources):
-            return False  # a link draws, which an unfinished round could not undo
+        if any(_FOREIGN.search(source) or (source and "torch" in r.values.generators) for source in sources):
+            return False  # a link draws, which an unfinished round could not undo, or makes an array
         unseen = flow.free.keys() - seen
         self.needed |= (needed := {name for name, held in last.dropped.items() if unseen.intersection(map(id, held))})
         if needed or unseen & last.made:

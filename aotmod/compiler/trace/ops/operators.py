@@ -21,10 +21,11 @@ from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
 from ..data_dependent import eager_ops, value_reads
 from ..state import settings
-from ..state.features import DataUpdates, FalseView
+from ..state.features import DataUpdates, FalseView, Rebinding
 from ..state.recording import Recording
 from ..state.scalars import Scalar
-from ..state.tape import map_leaves, tensors_in
+from ..state.segments import PendingLink, Segment
+from ..state.tape import Tensors, map_leaves, tensors_in
 from . import rewrites, rnn_cells, scalar_operands, unsafe_splits
 
 REGISTER = """Register it as an operator with a fake kernel, which gives the shapes of its results:
@@ -129,6 +130,11 @@ def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> object:
     """Get a native attribute of a tensor, or set it if a value is given."""
     if name == "data" and value and is_fake(value[0]) and _geometry(value[0]) == _geometry(tensor):
         return None  # as after `p.data -= step`
+    if name == "data" and value and (read := r.read_of(tensor)) is not None and _can_rebind(r, tensor, *value):
+        r.overlay.store_slot(read, "data", r.operate(torch.detach, *value))
+        entries = r.tapes[0].entries
+        r.aliases.rebound.append(Rebinding(tensor, len(r.segments.list), entries, len(entries), r.frames.place()))
+        return None
     if value:
         r.refuse(*_REFUSED.get(f"{name}=", (f"assigns to a tensor's .{name}", MOVE_OUT)))
     if name in ("shape", "dtype", "device", "ndim"):
@@ -139,6 +145,26 @@ def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> object:
         alias = _linked_data(r, tensor) if r.choices.data_links and r.can_link() else r.operate(torch.detach, tensor)
         return r.aliases.data.setdefault(id(alias), alias)
     return _operate(r, getattr, name, (tensor, name), {})
+
+
+def _can_rebind(r: Recording, tensor: torch.Tensor, value: Any) -> bool:
+    is_like = is_fake(value) and id(value) not in r.subclasses.wrappers and value.device == tensor.device
+    return is_like and _geometry(value)[1:-1] == _geometry(tensor)[1:-1] and r.can_link() and not r.autograd.checkpoints
+
+
+def check_rebindings(r: Recording, results: Tensors, is_live: bool) -> None:
+    """Refuse unless each assignment to ``.data`` can wait until the call ends: nothing uses the tensor after it."""
+    for tensor, items, open_entries, length, place in r.aliases.rebound:
+        later: list[object] = []
+        for item in [*r.segments.list[items:], r.tapes[0]]:
+            if isinstance(item, PendingLink):
+                later += item.operands
+            else:
+                later += Segment(item.entries[length if item.entries is open_entries else 0 :], []).flow().free.values()
+        storage = runtime_api.storage_id(tensor)
+        has_alias = any(each is not tensor and runtime_api.storage_id(each) == storage for each in results)
+        if is_live or has_alias or r.loops.rolled or r.loops.repeated or any(each is tensor for each in later):
+            r.refuse(*_REFUSED["data="], place)
 
 
 def _linked_data(r: Recording, tensor: torch.Tensor) -> torch.Tensor:

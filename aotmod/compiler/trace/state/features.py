@@ -48,6 +48,16 @@ class DataUpdates(NamedTuple):
     place: Place
 
 
+class Rebinding(NamedTuple):
+    """Records an assignment to an input's ``.data``, and how much the recording held by then."""
+
+    tensor: torch.Tensor
+    items: int  # segments and links
+    entries: list[Any]  # the open segment's
+    length: int  # of those entries
+    place: Place
+
+
 @dataclass
 class AliasState:
     """Holds the state of trace/ops: the aliases that autograd's version counters do not follow, by storage."""
@@ -56,6 +66,7 @@ class AliasState:
     linked_data: dict[int, torch.Tensor] = field(default_factory=dict)  # the latest that a link has, by storage
     through_data: dict[int, DataUpdates] = field(default_factory=dict)
     updated_data: set[int] = field(default_factory=set)  # those of them that a segment of its own updates
+    rebound: list[Rebinding] = field(default_factory=list)
     false_views: list[FalseView] = field(default_factory=list)
     has_unsafe_split: bool = False
     hidden_views: set[int] = field(default_factory=set)  # from `unsafe_chunk` and its like
@@ -72,13 +83,25 @@ class RealTensors:
     shared: set[int | str] = field(default_factory=set)  # those of them that it has not copied
 
 
+class BorrowedArray(NamedTuple):
+    """Records a tensor that shares its memory with an array that was made in the call."""
+
+    tensor: torch.Tensor
+    version: int
+    place: Place
+    array: Any = None  # or its example, if the tensor was made from it
+    contents: bytes | None = None  # if the graph has them as a constant
+
+
 @dataclass
 class ValueState:
-    """Holds the state of trace/data_dependent."""
+    """Holds the state of trace/data_dependent and trace/foreign."""
 
     real: RealTensors | None = None
     reads: int = 0
     generators: States = field(default_factory=dict)  # those that links draw from, as they are after the draws
+    foreign: dict[Any, Any] = field(default_factory=dict)  # the operands for arrays and generators, by read
+    borrowed: list[BorrowedArray] = field(default_factory=list)
     last_read: torch.Tensor | None = None  # the tensor whose value an operator last asked for
 
 

@@ -122,6 +122,12 @@ class Shapes:
             self._possible_indices[value].add(path)
         return value
 
+    def keeps_changing(self, read: int, value: float) -> bool:
+        """Note a read's value, and tell whether it has had too many for a variant each."""
+        self.seen[path := self.reads.label(read)] = value
+        is_free = self.choices.symbolic_ints and self.reads.list[read].guard != "const"
+        return is_free and len(self.history.values[path] | {value}) >= VOLATILE
+
     def _differs_by_layer(self, read: int) -> bool:
         reads, entry, value = self.reads, self.reads.list[read], self.reads.values[read]
         holder = reads.list[entry.parent]
