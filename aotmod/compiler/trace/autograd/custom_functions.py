@@ -73,8 +73,12 @@ class CustomCall:
         return outputs
 
     def _record_forward(self, ctx: FunctionCtx) -> Tensors:
-        with self.r.nested_tape() as self._tape:
-            self._outputs = self._forward(self._context)
+        self.r.autograd.forwards += 1
+        try:
+            with self.r.nested_tape() as self._tape:
+                self._outputs = self._forward(self._context)
+        finally:
+            self.r.autograd.forwards -= 1
         own, wrappers = vars(self._context), self.r.subclasses.wrappers
         self._saved = list(own.get("to_save", ()))
         names = "to_save", "dirty_tensors", "non_differentiable"

@@ -19,7 +19,7 @@ from ...python.handlers import pure
 from ...python.outside import is_value
 from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
-from ..data_dependent import eager_ops, value_reads
+from ..data_dependent import eager_ops, inner_values, value_reads
 from ..state import settings
 from ..state.features import DataUpdates, FalseView, Rebinding
 from ..state.recording import Recording
@@ -249,7 +249,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if name == _ATTENTION[0] and len(args) > 2 and all(torch.is_tensor(arg) and arg.dim() > 1 for arg in args[1:3]):
         bool(args[1].shape[-2] == args[2].shape[-2])  # a guard, which the fake kernel omits
     if name in value_reads.CONVERSIONS and _is_unknown(name, args[0]):
-        return value_reads.convert(r, name, args[0])
+        with inner_values.outside_functions(r, args[0]) as tensor:
+            return value_reads.convert(r, name, tensor)
     if name in ("squeeze", "squeeze_"):  # the one operator whose meaning changes if an unbacked size is 1
         for size in filter(r.symbols.is_unbacked, _squeezed(*args, **kwargs)):
             bool(size == 1)
@@ -382,7 +383,8 @@ def _by_values(
     """Trace an operator that ``FakeTensorMode`` cannot run because it depends on the values of tensors."""
     read = r.values.last_read
     if name in ("equal", "allclose", "__contains__") and eager_ops.name_of(function):
-        return value_reads.answer(r, eager_ops.name_of(function), args, kwargs)
+        with inner_values.outside_functions(r, (args, kwargs)) as operands:
+            return value_reads.answer(r, eager_ops.name_of(function), *operands)
     updates, given = _may_update(function, name, args, kwargs), list(tensors_in((args, kwargs)))
     if name in ("split", "split_with_sizes", "tensor_split") and given[1:]:
         read = given[1]

@@ -24,6 +24,7 @@ class AutogradState:
     gradients: dict[int, tuple[torch.Tensor, Any]] = field(default_factory=dict)  # the `.grad` of new tensors
     inner_leaves: dict[int, torch.Tensor] = field(default_factory=dict)  # leaves only within their own graph
     trained: set[int] = field(default_factory=set)  # the leaves that a backward has given gradients to
+    forwards: int = 0  # how many custom Functions are in their forward
     in_backward: bool = False
     is_early: bool = False  # that backward runs earlier than eager would run it
     regions: list[Region] = field(default_factory=list)  # of the custom Functions in the graph that is being captured
