@@ -123,21 +123,14 @@ class Instructions:
             raise NameError(f"name {name!r} is not defined")
         self.store_global(MISSING, name)
 
-    def _cell_read(self, cell: Any) -> int | None:
-        vm = self.vm
-        if id(cell) in vm.closures:
-            function, position = vm.closures[id(cell)]
-            vm.outside.access(vm.reads.take(function, "field", "__closure__"), "index", position)
-        return vm.outside.read_of(cell)
-
     def load_cell(self, cell: Any, name: str) -> Any:
-        read = self._cell_read(cell)
+        read = self.vm.cell_read(cell)
         if (value := paths.cell(cell) if read is None else self.vm.overlay.slot(read, "cell_contents")) is MISSING:
             raise NameError(f"cannot access free variable {name!r} where it is not associated with a value")
         return value
 
     def store_cell(self, value: Any, cell: Any, name: str) -> None:
-        self._cell_read(cell)
+        self.vm.cell_read(cell)
         attributes.assign(self.vm, cell, "cell_contents", value)
 
     def delete_cell(self, cell: Any, name: str) -> None:
