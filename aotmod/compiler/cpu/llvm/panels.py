@@ -83,6 +83,9 @@ def by_panels(
     lanes, dtype = lanes_of(p.b.dtype), opmath(p.b.dtype)
     width, transposes = tile.vectors * lanes, p.c.column_stride != 1
     widens = p.a.dtype in HALVES or type(p.a) is not Matrix
+    # A tile reads a little of each of many far-apart lines of a column-major `a`, which then push each other out.
+    is_column_major = p.origins is None and p.a.row_stride == 1 and p.a.column_stride not in (0, 1)
+    gathers = packs and is_column_major and not widens
     depth = p.a.columns
     is_shallow = isinstance(depth, int) and depth <= 2 * DEPTH
     is_deep = (packs or p.origins is not None) and not transposes and p.c.dtype not in HALVES and not is_shallow
@@ -93,7 +96,7 @@ def by_panels(
         room = 32 << 10
     block = smaller(larger(room // (depth * width * dtype.itemsize), 1), ceil_div(p.c.columns, width)) * width
     group = math.lcm(tile.rows, 16 if lanes == 16 else 24)
-    sizes = block * depth if packs else 0, group * width if transposes else 0, group * depth if widens else 0
+    sizes = block * depth if packs else 0, group * width if transposes else 0, group * depth if widens or gathers else 0
     with scratch(state, *(size * dtype.itemsize for size in sizes)) as (panels, sums, lines):
         for top in loop(0, p.a.columns, DEPTH) if is_deep else [0]:
             deep = smaller(p.a.columns - top, DEPTH) if is_deep else depth
@@ -121,8 +124,9 @@ def by_panels(
                 for row in loop(0, p.c.rows, group):
                     rows = part.row_range(row, smaller(p.c.rows - row, group))
                     following = rows.a.at(group) if p.a.column_stride == 1 and not is_deep else None
-                    if widens:
-                        assign(wide := Matrix(lines, dtype, rows.a.rows, deep, deep), rows.a)
+                    if widens or gathers:
+                        strides = (1, group) if gathers else (deep, 1)
+                        assign(wide := Matrix(lines, dtype, rows.a.rows, deep, *strides), rows.a)
                         rows = rows._replace(a=wide)
                     for column in loop(first, last, width):
                         done = (column - first) // width * ceil_div(rows.c.rows, tile.rows) * deep

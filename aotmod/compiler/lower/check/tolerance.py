@@ -11,9 +11,9 @@ from .trials import is_inexact, sample
 # An element may always be off by this share of its own magnitude plus a typical element's.
 TOLERANCE = {8: 1e-9, 4: 1e-4, 2: 1e-2, 1: 0.1}  # by the bytes of a float
 SLACK = 4  # kernels may be this many times as far off as rounding alone has moved the reference
-# Where ATen's own float32 is this far from float64 on average, it is mostly rounding, as is the gradient of a bias
-# before a batch norm. Only its order of magnitude can then be checked. A wrong formula is off by a million times.
-MOSTLY_ROUNDING, NOISE = 0.1, 1000
+# Where ATen's own float32 is this far from float64 on average, much of it is rounding, as the gradient of a bias before
+# a batch norm is. An optimizer squares that, so the slack is wider. A wrong formula is off by a million times there.
+MUCH_ROUNDING, WIDE_SLACK = 0.01, 100
 
 Results = dict[Any, Any]
 
@@ -66,6 +66,7 @@ class _Doubt:
         self._shape, self._wanted, self._got = wanted.shape, _comparable(wanted), _comparable(got)
         self._tolerance = TOLERANCE[wanted.dtype.to_real().itemsize] if is_inexact(wanted) else 0
         self._worst = self._mean = 0.0
+        self._slack = SLACK
         self._errors = self._errors_of(self._got)
 
     def _errors_of(self, other: torch.Tensor) -> torch.Tensor:
@@ -78,7 +79,9 @@ class _Doubt:
 
     def is_settled(self) -> bool:
         worst, mean = float(self._errors.max()), float(self._errors.mean())
-        return worst <= self._tolerance + SLACK * self._worst and mean <= self._tolerance + SLACK * self._mean
+        return (
+            worst <= self._tolerance + self._slack * self._worst and mean <= self._tolerance + self._slack * self._mean
+        )
 
     def widen(self, other: torch.Tensor | None) -> None:
         if other is not None and other.shape == self._shape:
@@ -87,8 +90,8 @@ class _Doubt:
             self._errors.masked_fill_(unsteady, 0)
             errors.masked_fill_(unsteady, 0)
             self._worst, self._mean = max(self._worst, float(errors.max())), max(self._mean, float(errors.mean()))
-            if (self._wanted.dtype, other.dtype) == (torch.float32, torch.float64) and errors.mean() > MOSTLY_ROUNDING:
-                self._tolerance = NOISE
+            if (self._wanted.dtype, other.dtype) == (torch.float32, torch.float64) and errors.mean() > MUCH_ROUNDING:
+                self._slack = WIDE_SLACK
 
     def describe(self) -> str:
         place = int(self._errors.reshape(-1).argmax())
