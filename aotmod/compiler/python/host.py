@@ -93,6 +93,10 @@ class Host:
     def is_proxy(self, value: object) -> bool:
         return False
 
+    def printable(self, value: object) -> object:
+        """Return a symbol that formats as the value would, if there is one, or else the value."""
+        return value
+
     def example(self, wrapped: Any) -> Any:
         """Return a real object that resembles a symbol or a proxy, with no guard."""
         return wrapped

@@ -60,7 +60,7 @@ def _mapped(value: Any, host: Host, leaf: Any) -> Any:
 def is_plain(overlay: Overlay, value: Any, found: list[Any], depth: int = 8) -> bool:
     """Tell whether the value holds only constants, symbols and proxies. Append the last two to ``found``."""
     host, kind = overlay.outside.host, type(value)
-    if host.is_symbol(value) or host.is_proxy(value):
+    if host.is_symbol(host.printable(value)) or host.is_proxy(value):
         found.append(value)
         return True
     if is_constant(value) or not depth or not (kind in (tuple, list, dict) or kind in host.tuples):
@@ -78,7 +78,7 @@ def snapshot(overlay: Overlay, value: Any) -> Any:
         return Text(host, "shown", *host.snapshot(value))
     if kind is dict:
         return {key: snapshot(overlay, item) for key, item in overlay.current(value).items()}
-    return kind(snapshot(overlay, item) for item in overlay.current(value)) if kind in (tuple, list) else value
+    return kind(snapshot(overlay, item) for item in overlay.current(value)) if kind in (tuple, list) else host.printable(value)
 
 
 def lazily(overlay: Overlay, maker: str, *args: Any) -> Any:

@@ -135,6 +135,7 @@ def _context_value(r: Recording, variable: contextvars.ContextVar[object], /, *d
 
 
 def _math(function: Callable[..., object], r: Recording, /, *args: object) -> object:
+    args = tuple(arrays.as_operand(r, arg, False) for arg in args)
     has_symbols = not {scalars.Scalar, torch.SymFloat}.isdisjoint(map(type, args))
     if not (has_symbols and all(r.vm.class_of(arg) in (int, float) for arg in args)):
         return pure.call(function, r.vm, *args)

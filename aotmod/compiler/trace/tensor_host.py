@@ -50,6 +50,8 @@ class TensorHost(Host):
         r, value = self.r, self.r.vm.reads.values[read]
         if type(value) is int or type(value) is float:
             return r.shapes.number(read)
+        if type(value) is Foreign:  # its parent's, whose outline the plan of a repeated child could not guard
+            r.refuse("is given what NumPy has computed")
         if type(value).__module__ == "numpy" and is_constant(value):
             return arrays.number(r, read)
         if type(value) is str and r.choices.given_texts and r.vm.reads.is_given(read):
@@ -145,6 +147,9 @@ class TensorHost(Host):
             return self.r.vm.reads.values[number.args[0]]
         return self.specialise(number) if type(number) is Text else scalars.value_of(number)
 
+    def printable(self, value: object) -> object:
+        return value.slot if type(value) is Foreign else value
+
     def example(self, wrapped: Any) -> object:
         if not self.is_proxy(wrapped):
             return self.hint(wrapped)
@@ -176,9 +181,8 @@ class TensorHost(Host):
             self.r.vm.reads.guard(number.args[0], "const", text := self.hint(number))
             return text
         if type(number) is Text:
-            return number.made(
-                lambda leaf: self.r.refuse(*_LOOKS_INTO_TEXT) if self.is_proxy(leaf) else self.specialise(leaf)
-            )
+            is_known = lambda leaf: not self.is_proxy(leaf) and is_constant(self.hint(leaf))
+            return number.made(lambda leaf: self.specialise(leaf) if is_known(leaf) else self.r.refuse(*_LOOKS_INTO_TEXT))
         if self.is_symbol(number):
             return self.r.shapes.specialise(number)
         if not issubclass(type(number), tuple):

@@ -1,5 +1,6 @@
 """Clocks, NumPy and the user's own generators run in links, and give what eager gives."""
 
+import math
 import random
 import threading
 import time
@@ -64,7 +65,7 @@ ARRAYS = [
     lambda w, x: torch.from_numpy(np.arange(4)) + x,
     lambda w, x: torch.from_numpy((x * w.step).t().numpy().cumsum(0)) + x.numpy(force=True).max(),
     lambda w, x: w.kept.append((x + w.step).sum().numpy()) or x[1:].numpy(),
-    lambda w, x: x * np.exp(-w.step / 10),
+    lambda w, x: x * np.exp(-w.step / 10) - np.cos(w.step) * x + math.sqrt(w.table.max()),
     lambda w, x: np.mean([x.sum().item() + w.step, 1.0]),
     lambda w, x: w.kept.append(w.table.mean(axis=0) / 2) or [float(row.max()) for row in w.table[:2]],
     lambda w, x: torch.tensor(w.table.std()) + sum(np.divmod(w.table[0], 2)[1].tolist()),
@@ -93,7 +94,7 @@ def test_a_numpy_number_may_follow_a_schedule():
 
 
 def test_a_numpy_number_is_printed_as_in_eager(capsys):
-    function = lambda w, x: print(f"{w.table.mean():.2f}", w.table[0]) or x + 1
+    function = lambda w, x: print(f"{w.table.mean():.2f}", w.table[0], "%.1f" % w.table.min()) or x + 1
     same(function)
     lines = capsys.readouterr().out.splitlines()
     assert lines[:5] == lines[5:] and len(set(lines)) == 5
@@ -131,6 +132,32 @@ def test_a_module_may_get_another_generator_or_array():
             seen.append([torch.autograd.grad(run(X).square().sum(), layer.weight) for _ in range(3)])
         close(*seen)
     assert counts()[0] == 1
+
+
+def test_repeated_layers_may_be_given_arrays_and_hold_numpy_numbers():
+    class Layer(nn.Linear):
+        def forward(self, x, rows):
+            return super().forward(x) * self.rate * len(rows)
+
+    layers = nn.ModuleList(Layer(4, 4) for _ in range(5))
+    for layer, rate in zip(layers, np.linspace(0.5, 1, 5)):
+        layer.rate = rate
+
+    def function(w, x):
+        for count, layer in enumerate(layers, 1):
+            x = layer(x, w.numpy.random(count))
+        return x
+
+    same(function)
+
+
+def test_a_loop_that_ends_by_a_value_may_draw():
+    def function(w, x):
+        while x.sum() < 290:
+            x = x + torch.rand(4, generator=w.torch) * w.numpy.random()
+        return x
+
+    same(function, traces=5)
 
 
 def test_two_readings_of_a_clock_time_the_work_between_them():

@@ -10,7 +10,6 @@ import torch
 from ....plan.constants import MISSING
 from ....runtime.torch_api import version
 from ...python.handlers import pure
-from ...python.texts import Text
 from ...torch_api import symbolic
 from ..data_dependent import real_tensors
 from ..state.features import BorrowedArray
@@ -65,6 +64,10 @@ def is_unknown(r: Recording, value: object) -> bool:
     return type(value) is Foreign or (is_array(value) and r.read_of(value) is not None)
 
 
+def is_number(value: object) -> bool:
+    return type(value) is Foreign and isinstance(value.slot.value, numpy().generic)
+
+
 def _keeps_changing(r: Recording, number: object) -> bool:
     """Tell whether a number has too many values for a variant each. A size may have one."""
     if type(number) is Scalar:
@@ -84,9 +87,8 @@ def _call(r: Recording, function: Any, path: str, /, *args: Any, **kwargs: Any) 
         return (
             count if name == "__len__" else map(functools.partial(r.vm.special, args[0], "__getitem__"), range(count))
         )
-    if name in ("__format__", "__str__", "__repr__") and type(args[0]) is Foreign:
-        r.overlay.has_texts = True
-        return Text(r.vm.host, name.strip("_"), args[0].slot, *args[1:])
+    if args[1:] and r.vm.host.is_proxy(args[1]) and name[:2] == "__" and is_number(args[0]):
+        return NotImplemented  # so that the tensor is asked
     # An array from outside may share its memory with a tensor that the call has updated.
     calls.prepare(r, "calls NumPy", cut=any(version(entry.fake) for entry in r.inputs.values()))
     source = Source(r)
@@ -161,7 +163,7 @@ def as_operand(r: Recording, value: Any, is_index: bool) -> object:
     """Return an operator's argument with NumPy's unknown numbers as Python's, and its unknown indices as tensors."""
     if type(value) is tuple:
         return tuple(as_operand(r, item, is_index) for item in value)
-    if type(value) is Foreign and isinstance(value.slot.value, numpy().generic):
+    if is_number(value):
         return r.vm.call(numpy().generic.item, value)
     if is_index and is_unknown(r, value) and r.vm.call(getattr, value, "dtype").kind in "bi":
         index = to_tensor(r, value)
