@@ -78,7 +78,11 @@ def snapshot(overlay: Overlay, value: Any) -> Any:
         return Text(host, "shown", *host.snapshot(value))
     if kind is dict:
         return {key: snapshot(overlay, item) for key, item in overlay.current(value).items()}
-    return kind(snapshot(overlay, item) for item in overlay.current(value)) if kind in (tuple, list) else host.printable(value)
+    return (
+        kind(snapshot(overlay, item) for item in overlay.current(value))
+        if kind in (tuple, list)
+        else host.printable(value)
+    )
 
 
 def lazily(overlay: Overlay, maker: str, *args: Any) -> Any:

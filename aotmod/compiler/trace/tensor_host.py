@@ -182,7 +182,9 @@ class TensorHost(Host):
             return text
         if type(number) is Text:
             is_known = lambda leaf: not self.is_proxy(leaf) and is_constant(self.hint(leaf))
-            return number.made(lambda leaf: self.specialise(leaf) if is_known(leaf) else self.r.refuse(*_LOOKS_INTO_TEXT))
+            return number.made(
+                lambda leaf: self.specialise(leaf) if is_known(leaf) else self.r.refuse(*_LOOKS_INTO_TEXT)
+            )
         if self.is_symbol(number):
             return self.r.shapes.specialise(number)
         if not issubclass(type(number), tuple):

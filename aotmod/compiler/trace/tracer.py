@@ -116,7 +116,8 @@ def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
     else:
         place = attempt.r.replay_places[-1] if attempt.r.replay_places else None
         cause, repair = _cause(failure), _REPAIR
-        if underived := _NO_DERIVATIVE.match(str(failure)):  # eager would raise only in a backward
+        text = next((arg for arg in failure.args if type(arg) is str), "")  # the user's may be a deferred `Text`
+        if underived := _NO_DERIVATIVE.match(text):  # eager would raise only in a backward
             cause, repair = f"calls {underived[1]}, which has no derivative", "Call it under torch.no_grad()."
         fallback = attempt.r.frames.fallback(cause, repair, place, failure)
     if (blame := attempt.r.subclasses.blame) and blame.failure is failure:
