@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import importlib.metadata
 import os
 import sys
 import threading
@@ -452,3 +453,24 @@ def test_a_partial_and_a_bound_method_may_be_copied_and_returned():
     first, second, copied, method = compile(function, backend="aten")(x)
     close([first(x), copied(x), method(x)], [x * 5, x * 5, layer(x)])
     assert first is second and copied is not first and counts() == (1, 1)
+
+
+def test_a_new_tensor_may_be_copied_deeply_and_a_read_only_view_returned():
+    def function(x):
+        entries = {"copy": copy.deepcopy(y := x * 2), "version": importlib.metadata.version("pytest")}
+        view, entries["original"] = types.MappingProxyType(entries), y.add_(1)
+        return view
+
+    got, wanted = compile(function, backend="aten")(x := torch.randn(2)), function(x)
+    close([got["copy"], got["original"]], [wanted["copy"], wanted["original"]])
+    assert type(got) is type(wanted) and got["version"] == pytest.__version__ and counts() == (1, 1)
+
+
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y[1:], torch.detach])
+@pytest.mark.filterwarnings("ignore::aotmod.EagerFallbackWarning")
+def test_deep_copies_share_memory_as_their_originals_do(view):
+    def function(x):
+        first, second = copy.deepcopy([y := x * 2, view(y)])
+        return first.add_(1), second
+
+    close(aotmod.compile(function, backend="aten")(x := torch.randn(3)), function(x))

@@ -94,7 +94,7 @@ def test_a_numpy_number_may_follow_a_schedule():
 
 
 def test_a_numpy_number_is_printed_as_in_eager(capsys):
-    function = lambda w, x: print(f"{w.table.mean():.2f}", w.table[0], "%.1f" % w.table.min()) or x + 1
+    function = lambda w, x: print(f"{w.table.mean():.2f}", w.table[0], str.__mod__("%.1f", w.table.min())) or x + 1
     same(function)
     lines = capsys.readouterr().out.splitlines()
     assert lines[:5] == lines[5:] and len(set(lines)) == 5
