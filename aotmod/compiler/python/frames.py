@@ -36,6 +36,7 @@ class Frames:
         self._ending: BaseException | None = None
         self.last_loop: Place | None = None
         self.instructions = 0  # how many have called their hook
+        self.answers: list[object] = []  # the plain values that they have given, which decide the way through the code
 
     def close(self) -> None:
         self._ending = GeneratorExit()

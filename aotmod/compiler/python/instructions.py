@@ -36,9 +36,12 @@ class Instructions:
         frames.instructions += 1
         frames.check()
         try:
-            return getattr(self, operands[-1])(*operands[:-1])
+            result = getattr(self, operands[-1])(*operands[:-1])
         except (RecursionError, MemoryError) as error:  # eager would not have met it here
             frames.abort(error)
+        if type(result) in (bool, int, float, str):
+            frames.answers.append(result)
+        return result
 
     def carry_on(self) -> None:
         """Do nothing: after an ``except``, ``hook`` alone raises again any abort that was caught."""

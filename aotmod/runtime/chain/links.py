@@ -27,6 +27,22 @@ class GuardFailure(RuntimeError):
         self.place = place
 
 
+class Appended:
+    """Holds the items of a list that a loop adds to. It never changes, so an unfinished round leaves no mark."""
+
+    def __init__(self, earlier: "Appended | None", latest: list[object]) -> None:
+        self.earlier, self.latest = earlier, latest
+
+    def __deepcopy__(self, memo: object) -> "Appended":
+        return self
+
+    def items(self) -> list[object]:
+        parts = [self]
+        while parts[-1].earlier:
+            parts.append(parts[-1].earlier)
+        return [item for part in reversed(parts) for item in part.latest]
+
+
 def scalar(value: int | float, dtype: torch.dtype) -> torch.Tensor:
     """Return the 0-d tensor for a number. No graph updates or returns one, so they are shared."""
     return _scalar(value, dtype, value or repr(value))  # the repr keeps 0.0 and -0.0 apart in the cache
@@ -96,6 +112,7 @@ _OPERATIONS: dict[str, Kernels] = {
 }
 NAMES = {  # what the source of a link may name
     **{**SIZE_NAMES, "module": randomness.module, "own": randomness.own, "outlined": outlined, "importlib": importlib},
+    "Appended": Appended,
     **{helper.__name__: helper for helper in (GuardFailure, decode, scalar, laid_out, is_new, gradients, to_gpu)},
 }
 

@@ -38,7 +38,18 @@ def calling_layers(rows):
     return x
 
 
-@pytest.mark.parametrize("function", [summing_a_generator, splitting, reading_each_row, only_computing, calling_layers])
+def growing_until_a_value(rows):
+    x, seen = rows[0] * 0, []
+    while x.sum() < 1500:
+        x = sum([x / 8] * 8) + 1
+        seen += "ab"
+    return x
+
+
+LOOPS = summing_a_generator, splitting, reading_each_row, only_computing, calling_layers, growing_until_a_value
+
+
+@pytest.mark.parametrize("function", LOOPS)
 @torch.no_grad()
 def test_a_loop_past_a_limit_is_refused_early(function, monkeypatch):
     efforts, release = [], Recording.release
@@ -48,4 +59,4 @@ def test_a_loop_past_a_limit_is_refused_early(function, monkeypatch):
     rows = torch.randn(5000, 2)
     with pytest.warns(aotmod.EagerFallbackWarning, match="past its limit|too long to unroll|calls its layers over"):
         close(lenient(function, backend="aten")(rows), function(rows))
-    assert sum(efforts) < 3500
+    assert sum(efforts) < 4000

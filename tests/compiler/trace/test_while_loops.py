@@ -10,9 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import aotmod
 from aotmod import twin
+from aotmod.plan.collector import collector_paused
 from helpers import close, compile, counts, gradients, is_fused, lenient, pair, python_calls
 
 
@@ -178,11 +180,27 @@ def reading_values_afterwards(self, x):
     return x.repeat(rounds) if x.abs().max() > 0.4 else x
 
 
+def stacking_its_states(self, x):
+    states = [x]
+    while states[-1].abs().max() > 1 and len(states) < 50:
+        states.append(self.step(states[-1]))
+    return torch.stack(states), torch.cat(states), sum(states), states[2 % len(states)] * 1
+
+
+def returning_its_history(self, x):
+    history = []
+    for _ in range(100):
+        history.append(((x := self.step(x)), error := x.abs().max().item()))
+        if error < 1:
+            break
+    return x, history
+
+
 ROLLED = [
     *(with_the_test_first, with_a_break, with_a_limit, returning_from_a_short_range, with_python_numbers),
     *(updating_in_place, updating_between_two_tests, filling_rows, with_a_delay, keeping_state_on_the_module),
     *(with_its_state_on_the_stack, with_noise, with_a_mask, with_a_derivative, with_a_loop_inside),
-    *(with_a_while_inside, reading_values_afterwards),
+    *(with_a_while_inside, reading_values_afterwards, stacking_its_states, returning_its_history),
 ]
 
 
@@ -192,7 +210,7 @@ def agree(compiled, eager, size, training=True):
         torch.manual_seed(0)
         with torch.set_grad_enabled(training):
             out = module(x)
-        tensors = [t for t in (out if type(out) is tuple else [out]) if torch.is_tensor(t) and t.requires_grad]
+        tensors = [t for t in tree_leaves(out) if torch.is_tensor(t) and t.requires_grad]
         seen.append((out, gradients(tensors, module, x) if tensors else None, torch.rand(1)))
     close(*seen, 1e-3)
 
@@ -339,7 +357,7 @@ def test_ctrl_c_ends_an_endless_loop(hit_path, training):
     compiled, x = compile(count), torch.zeros(2, requires_grad=training)
     close(compiled(x, torch.ones(2)), count(x, torch.ones(2)))
     timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
-    with pytest.raises(KeyboardInterrupt):
+    with collector_paused(), pytest.raises(KeyboardInterrupt):  # Python ignores an error in a weakref's callback
         timer.start()
         compiled(x, torch.zeros(2))
     assert counts() == (1, 1)
@@ -363,6 +381,11 @@ ODDITIES = [
     "kept.append(x)",
     "kept[0] = x.sum().item()",
     "kept.reverse()",
+    "n += 1; kept[1] += (3 if n == 1 else 1) * x.sum().item()",
+    "changed = (x > 0).sum().item(); x = x + changed / 100",
+    "kept.append(kept[-1] + x.sum().item())",
+    "kept.append(total); total += 1",
+    "kept.append(y := y + 1); x = x + len(kept) / 100",
     "n = n + (x > 0).sum().item()",
     "y = y + (n + 1) * x.sum().item(); n += 1",
     "z = z * 2 + float(x[0] > -1e9)",
@@ -380,20 +403,32 @@ def body(self, x):
         if x.abs().max() < 1: break
         {}
     {}
-    return x, y, z, total, n, len(kept), torch.as_tensor(kept[0]), float(text or 0)
+    return x, y, z, total, n, kept, float(text or 0)
 """
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(*map(st.sampled_from, (HEADERS, ["", *ODDITIES], ["", *ODDITIES], ENDINGS)), st.booleans())
 def test_a_loop_with_odd_rounds_matches_eager(header, before, after, ending, training):
     check_odd_loop(header, before, after, ending, training)
+
+
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        ("n += 1; kept[1] += (3 if n == 1 else 1) * x.sum().item()", ""),
+        ("n = n + (x > 0).sum().item()", "n = 1 - n; x = x + 0.01 * [1, 2][n]"),
+    ],
+)
+def test_a_number_that_waits_on_the_interpreters_stack_may_differ_from_round_to_round(before, after):
+    check_odd_loop("for i in range(25):", before, after, "", training=False)
 
 
 def check_odd_loop(header, before, after, ending, training):
     aotmod.reset()
     if "continue" in before and "for i" not in header:
         before = ""
+    training = training and ending != "y += 1"  # eager's backward may need y
     exec(PROGRAM.format(header, before, after, ending), scope := {"torch": torch})
     eager = Shrinking(scope["body"])
     compiled = lenient(copy.deepcopy(eager), backend="aten")

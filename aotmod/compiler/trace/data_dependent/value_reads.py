@@ -110,6 +110,8 @@ def _elements(r: Recording, tensor: torch.Tensor, template: str) -> Sequence[obj
         return found
     numbers = [_symbol_for(r, value) for value in found]
     source.link(r, "call", expression, numbers)
+    for watch in r.loops.watches:
+        numbers = list(map(watch.counted, numbers))
     return numbers
 
 

@@ -29,7 +29,7 @@ _DETACH = "Detach the one that needs no gradient."
 
 def separate(r: Recording, visible: Tensors) -> None:
     """Replace each segment that has several colours by one segment for each colour."""
-    freed = r.saves.freed_among(visible)
+    freed = r.saves.freed_among(visible := [*visible, *r.segments.kept])
     visible = [t for t in visible if t.grad_fn is not None and not is_input_node(t.grad_fn) and id(t) not in freed]
     if any(map(r.saves.is_gone, autograd_nodes(visible))):  # eager would raise, but a segment would save a copy
         r.refuse("needs for its backward a tensor that it has modified by an inplace operation", "Use a clone of it.")
@@ -49,7 +49,7 @@ def detach_unseen(r: Recording, visible: Tensors) -> None:
     """Detach each tensor between segments that no backward can reach, or it would add edges to its segment's node."""
     segments = [item for item in r.segments.list if isinstance(item, Segment)]
     backwards = [link.operands for link in r.segments.links() if link.operation == "grad"]
-    reached = set(autograd_nodes(visible := _with_carries(r, [*visible, *tensors_in(backwards)])))
+    reached = set(autograd_nodes(visible := _with_carries(r, [*visible, *r.segments.kept, *tensors_in(backwards)])))
     seen = set(map(storage_id, visible))
     for entry in (entry for segment in segments for entry in segment.entries):
         if not reached.isdisjoint(entry.marks.nodes):

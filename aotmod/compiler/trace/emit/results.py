@@ -57,8 +57,10 @@ class Results:
             return self._recipe(value.slot)
         if is_loop_index(value):
             value.induction.iteration.give_up()
-        if kind is LazySequence or id(value) in self.r.loops.lists:
-            self.r.loops.lists.get(id(value), value).give_up()
+        if kind is LazySequence:
+            value.give_up()
+        if id(value) in self.r.loops.lists:
+            return self._recipe(self.r.loops.lists[id(value)].as_result())
         if kind in symbolic.SYMBOLIC or kind is Scalar:
             if not self.r.shapes.scalars.is_unbacked(value):
                 return Leaf("expr", symbolic.expression(value))

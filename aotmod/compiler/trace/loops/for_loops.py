@@ -29,7 +29,7 @@ from . import lazy_sequences, pacing, scan_tracing
 from .iterations import Iteration, Row, is_loop_index, peel_more, restart_peeled
 from .lazy_sequences import LazySequence
 from .loop_state import Snapshot
-from .stacked_lists import Rows, StackedList
+from .stacked_lists import Rows, StackedList, kind_of
 
 HUGE = 200_000  # a longer loop must first be seen to use tensors, since its index is computed for every step
 
@@ -182,7 +182,7 @@ class _Roll:
         others = [tensor for key, tensor in second.tape.free.items() if key not in carried]
         self._require(all(at_first[id(t)] is t for t in (*others, *sliced)), or_peel=True)
         starts = [at_first[id(old)] for old in olds]
-        self._require(all(_kind(a) == _kind(b) == _kind(c) for a, b, c in zip(starts, olds, news)), or_peel=True)
+        self._require(all(kind_of(a) == kind_of(b) == kind_of(c) for a, b, c in zip(starts, olds, news)), or_peel=True)
         self._require(set(map(id, _made(first))).isdisjoint(map(id, starts)), or_peel=True)
 
         updated = [t for t in others if self._is_updated(t)]
@@ -268,10 +268,6 @@ def _sliced(rows: list[Row]) -> Tensors:
     return [row.tensor for row in rows]
 
 
-def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.device, *map(symbolic.expression, tensor.shape)
-
-
 def _made(iteration: Iteration) -> Tensors:
     made = [row.fake for row in iteration.reads] + [t for entry in iteration.tape.entries for t in entry.results]
     return [tensor for tensor in made if id(tensor) in iteration.tape.defined]
@@ -305,7 +301,9 @@ def check(r: Recording, results: Tensors) -> None:
                 restart_peeled(r, loop, tail=1)
     returned = set(map(storage_id, results))
     visible = returned | {storage_id(entry.fake) for entry in r.inputs.values()}
-    copies = {loop: {storage_id(t) for t, _, origin in r.loops.copies if origin == loop} for loop in r.loops.rolled}
+    copies = {
+        loop: {storage_id(t) for t, _, origin in r.loops.copies if origin == loop} for _, _, loop in r.loops.copies
+    }
     for loop, own in copies.items():
         apart = own & visible.union(*(others for other, others in copies.items() if other != loop))
         if len(apart) > 1 and apart & returned:

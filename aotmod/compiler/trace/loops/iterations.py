@@ -48,6 +48,8 @@ def is_loop_index(value: object) -> TypeGuard[Scalar]:
 
 def peel_more(r: Recording, loop: Line, head: int = 0, tail: int = 0) -> None:
     """Have the next attempt peel more steps off a loop, or unroll it if none are given or no more may be peeled."""
+    if loop in r.loops.repeated:  # it ends by a value, so it has no steps to peel
+        r.choices.counters[loop] = None
     old = r.choices.peels.get(loop) or Peel()
     new = Peel(old.head + head, old.tail + tail)
     r.choices.peels[loop] = new if new != old and new.head <= MAX_HEAD and new.tail <= 1 else None

@@ -1,5 +1,6 @@
 """Walks all that a loop's body can change: its frame's variables, the objects made in the call, and the overlay."""
 
+import operator
 import types
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..state.recording import Recording
 from ..state.scalars import Scalar
 from .iterations import is_loop_index
 from .lazy_sequences import LazySequence
-from .stacked_lists import Rows
+from .stacked_lists import Rows, StackedList
 
 
 class Snapshot:
@@ -27,6 +28,7 @@ class Snapshot:
         self._r, self._outside = r, {id(paths.cell(cell)) for cell in cells}
         self.objects: list[Any] = []
         self.summaries: list[object] = []
+        self.iterators: set[int] = set()  # those whose position cannot be seen, so that none may last from step to step
         self._numbers: dict[int, int] = {}
         settings = [getter(*key) for getter, *key in r.settings.changed]
         blocks = len(r.settings.devices), r.settings.inference_blocks, overlay.locks
@@ -37,8 +39,6 @@ class Snapshot:
             summary, held = self._look(obj)
             self.summaries.append(summary)
             pending += held
-        # How far one has got cannot be seen, so none may last from step to step.
-        self.iterators = {id(obj) for obj in self.objects if is_native_iterator(type(obj))}
 
     def replaced(self, later: "Snapshot") -> list[tuple[Any, Any]] | None:
         """Return (old, new) for each tensor and scalar that a later snapshot with equal summaries has in its place.
@@ -65,12 +65,15 @@ class Snapshot:
         if kind in symbolic.SYMBOLIC or is_loop_index(obj):
             return (kind, None if is_loop_index(obj) else symbolic.expression(obj)), []
         is_being_filled = getattr(r.loops.lists.get(id(obj)), "iteration", None)
-        is_own = kind in (LazySequence, Rows) or r.vm.host.is_symbol(obj) or is_being_filled
+        is_own = issubclass(kind, (LazySequence, Rows, StackedList)) or r.vm.host.is_symbol(obj) or is_being_filled
         is_old = id(obj) in self._outside or r.read_of(obj) is not None
         if is_own or is_old or issubclass(kind, (type, types.ModuleType, types.CodeType, torch.Tensor)):
             return id(obj), []
         if not (issubclass(kind, tuple) or self._is_first(obj)):
             return ("again", self._numbers[id(obj)]), []
+        if is_native_iterator(kind):
+            self.iterators.update([] if hasattr(kind, "__length_hint__") else [id(obj)])
+            return (kind, operator.length_hint(obj)), []
         held = held_by(r, obj)
         return (kind, len(held)), held
 

@@ -8,6 +8,7 @@ import torch
 
 from ....runtime.torch_api import version
 from ...python import protocols
+from ...torch_api import symbolic
 from ...torch_api.fakes import is_fake
 from ..state.features import Line
 from ..state.recording import Recording
@@ -34,6 +35,10 @@ class StackedList:
 
     def give_up(self) -> NoReturn:
         restart_peeled(self.r, self.loop)
+
+    def as_result(self) -> object:
+        """Return what stands for the whole list, in a call that returns or stores it."""
+        self.give_up()
 
     def append(self, value: object) -> None:
         self.added.append((False, value))
@@ -119,6 +124,10 @@ class StackedList:
                 self.give_up()
             start = self.r.vm.call(operator.add, start, self.r.operate(_sum, tensor) if type(item) is Rows else item)
         return start
+
+
+def kind_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, *map(symbolic.expression, tensor.shape)
 
 
 def _length(items: list[object]) -> int:

@@ -34,8 +34,10 @@ from ..state.segments import LoopEdge, PendingLink, flow_of
 from ..state.tape import Tensors, tensors_in
 from ..state.unbacked import Unbacked
 from . import for_loops, lazy_sequences
+from .histories import History, is_history
 from .liveness import dead_variables
 from .loop_state import Snapshot
+from .pacing import Pace
 
 MAX_CUTS = 8  # a loop that is still being traced after so many is unrolled
 
@@ -73,13 +75,16 @@ class _Cut(Snapshot):
         for frame in frames:
             dead = dead_variables(frame) - watch.needed
             for name, value in sorted(frame.f_locals.items(), key=operator.itemgetter(0)):
-                if name in dead and _is_only_data(value):
+                if name in dead and _is_only_tensors(value):
                     self.dropped.setdefault(name, []).extend(tensors_in(value))
                 else:
                     variables += name, value
         super().__init__(r, [variables, watch.index, operands, list(r.overlay.said)])
         self.place = self.modes, [(frame.f_code, frame.f_lasti) for frame in frames]
+        # The interpreter's stack cannot be seen. Its plain values are alike if the round has come the same way.
+        self.answers = r.frames.answers[watch.answered :]
         self.tensors = list({id(obj): obj for obj in self.objects if is_fake(obj)}.values())
+        self.lists = [(obj, list(obj)) for obj in self.objects if type(obj) is list and r.read_of(obj) is None]
         self.numbers = list({id(obj): obj for obj in self.objects if self._is_inner(obj)}.values())
 
     def _is_inner(self, obj: object) -> bool:
@@ -90,6 +95,8 @@ class _Cut(Snapshot):
             return (Scalar, type(obj.value)), []
         if type(obj) is Text:
             return (Text, obj.maker, len(obj.args)), list(obj.args)
+        if type(obj) is History:
+            return id(obj), [obj.gathered, obj.length, obj.last]
         summary, held = super()._look(obj)
         if not is_fake(obj):
             return summary, held
@@ -108,10 +115,10 @@ class _Cut(Snapshot):
         return self._inner | {f"c{index}" for index in range(self._watch.start.symbols, self.progress.symbols)}
 
 
-def _is_only_data(value: object) -> bool:
+def _is_only_tensors(value: object) -> bool:
     if type(value) in (list, tuple):
-        return bool(value) and all(map(_is_only_data, value))  # type: ignore[call-overload]
-    return is_fake(value) or type(value) is torch.SymInt
+        return bool(value) and all(map(_is_only_tensors, value))  # type: ignore[call-overload]
+    return is_fake(value)
 
 
 class Watch:
@@ -126,9 +133,20 @@ class Watch:
         self.needed: set[str] = set()  # dead variables whose values were on the interpreter's stack
         self.results: list[tuple[object, object]] = []  # each instruction that has computed a number, and the number
         self.last: _Cut | None = None
-        self.is_due, self._cuts = False, 0
+        self.is_due, self.answered, self._cuts, self.pace = False, 0, 0, Pace(r)
         r.loops.watches.append(self)
         r.loops.repeated += [loop] * bool(self.counters)
+
+    def begin_round(self) -> None:
+        self.is_due, self.answered = True, len(self.r.frames.answers)
+
+    def counted(self, number: Any) -> Any:
+        """Note that the running instruction gives a number. If that has proved to be a counter, make it a scalar."""
+        site = (frame := self.r.frames.stack()[0]).f_code, frame.f_lasti
+        if site in self.counters and not getattr(number, "is_unbacked", False):
+            return _unbacked(self.r, number)
+        self.results += [(site, number)] * bool(self.last)
+        return number
 
     def made(self) -> set[int]:
         """Return the ids of the tensors that the loop has made, up to the last segment."""
@@ -142,7 +160,13 @@ class Watch:
         if self._cuts > MAX_CUTS:
             return self._give_up()
         r.cut()
-        last, cut = self.last, _Cut(self, frames[: frames.index(self.frame) + 1], operands)
+        last = self.last
+        for items, before in last.lists if last else ():
+            if id(items) not in r.loops.lists and is_history(items, before):
+                History(r, items, self.loop)
+        for history in (each for each in r.loops.lists.values() if type(each) is History):
+            history.gather()
+        cut = _Cut(self, frames[: frames.index(self.frame) + 1], operands)
         for tensor in cut.tensors:
             fakes.forget_values(tensor)
         if last and last.place == cut.place and self._is_alike(last, cut) and self._close(last, cut):
@@ -177,7 +201,7 @@ class Watch:
         if not counters <= self.counters and not any(map(is_fake, unlike)):
             self.r.choices.counters[self.loop] = self.counters | counters
             self.r.restart()
-        return not unlike
+        return not unlike and (self.head is not None or self.index is not None)
 
     def _close(self, last: _Cut, cut: _Cut) -> bool:
         """Have the round between two cuts repeated, if it can be, and tell whether it is."""
@@ -186,7 +210,7 @@ class Watch:
             self._give_up()
         changed = last.replaced(cut)
         tensors = [(old, new) for old, new in changed or () if is_fake(old)]
-        if changed is None or not self._keeps_to_itself(last, cut, tensors):
+        if changed is None or last.answers != cut.answers or not self._keeps_to_itself(last, cut, tensors):
             return False
         successors = {id(old): new for old, new in changed}
         numbers = [successors.get(id(number), number) for number in last.numbers]
@@ -250,7 +274,9 @@ def begin_round(r: Recording, is_while: bool) -> None:
     r.loops.watches[:] = [watch for watch in r.loops.watches if not is_over(watch)]
     if is_while and r.can_link():
         running = (watch for watch in r.loops.watches if watch.frame is frame and watch.head == head)
-        (next(running, None) or Watch(r, frame, r.line(), head)).is_due = True
+        watch = next(running, None) or Watch(r, frame, (frame.f_code, -head), head)
+        watch.begin_round()
+        watch.pace.begin_round()
 
 
 def iterations(r: Recording, iterable: Any, can_break: bool) -> Iterator[object] | None:
@@ -262,9 +288,9 @@ def iterations(r: Recording, iterable: Any, can_break: bool) -> Iterator[object]
         items = lazy_sequences.numbers(r, len(iterable), iterable.start, iterable.step) if is_range else None
         if items := items or lazy_sequences.of(r, iterable):
             return _watched(r, loop, items)
-    usual = for_loops.roll(r, iterable)
+    usual = for_loops.roll(r, iterable, can_break=can_break)
     is_long = r.choices.peels.get(loop, ()) is None  # but it could not be rolled as a loop of known length
-    if counters == set() and (is_long or (is_range and can_break)):
+    if counters is not None and (is_long or (is_range and can_break)):
         return _watched(r, loop, usual or protocols.iterate(r.vm, iterable))
     return usual
 
@@ -273,7 +299,7 @@ def _watched(r: Recording, loop: Line, items: lazy_sequences.LazySequence | Iter
     watch = Watch(r, r.frames.stack()[0], loop, None)
     try:
         for item in _counted(watch, items) if isinstance(items, lazy_sequences.LazySequence) else items:
-            watch.is_due = True
+            watch.begin_round()
             yield item
     finally:
         r.loops.watches[:] = [other for other in r.loops.watches if other is not watch]
@@ -283,6 +309,7 @@ def _counted(watch: Watch, items: lazy_sequences.LazySequence) -> Iterator[objec
     index: Any = _unbacked(watch.r, 0)
     while index < items.length:
         watch.index = index
+        watch.pace.begin_round()
         yield items.at(index)
         index += 1
 
@@ -298,12 +325,8 @@ def handler(r: Recording, callee: object) -> Handler | None:
 
 
 def _arithmetic(r: Recording, usual: Any, vm: Interpreter, left: object, right: object, /) -> object:
-    """Note where a loop computes a number. If that has proved to be a counter, make it unbacked."""
     result = usual(vm, left, right)
     if r.loops.watches and type(result) in (int, float, torch.SymInt, Scalar) and r.can_link():
-        site = (frame := r.frames.stack()[0]).f_code, frame.f_lasti
-        if any(site in watch.counters for watch in r.loops.watches) and not getattr(result, "is_unbacked", False):
-            return _unbacked(r, result)
-        for watch in (watch for watch in r.loops.watches if watch.last):
-            watch.results.append((site, result))
+        for watch in r.loops.watches:
+            result = watch.counted(result)
     return result

@@ -14,7 +14,7 @@ from .inputs import Input
 from .segments import PendingLink
 from .tape import Replay, Setter
 
-Line = tuple[CodeType, int] | None  # a loop is known by the line that starts it
+Line = tuple[CodeType, int] | None  # a loop is known by the line that starts it, and a `while` by minus its offset
 
 
 @dataclass

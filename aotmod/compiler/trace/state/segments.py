@@ -71,6 +71,7 @@ class Segments:
         self.layers: dict[str, list[str]] = {}  # by the key of a computation
         self.births: dict[int, Birth] = {}  # by id
         self.carries: list[tuple[torch.Tensor, torch.Tensor]] = []  # what a loop's round takes, and gives in its place
+        self.kept: Tensors = []  # those that links gather in lists, where the caller may see them
         self._versions: dict[int, int] = {}  # by storage
         self._marked: dict[int, int] = {}  # the same, as of the last entry or link
         self._settings: dict[object, Entry] = {}
