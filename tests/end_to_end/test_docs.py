@@ -34,6 +34,11 @@ def test_a_recipe_for_transformers_runs(tmp_path, page, builds):
     assert (stats["builds"], stats["eager_calls"]) == (builds, 0)
 
 
+def test_the_page_on_quantised_models_runs(tmp_path):
+    pytest.importorskip("torchao")
+    assert set(stats_after(examples("docs/quantised.md"), tmp_path).values()) == {0}
+
+
 @pytest.mark.pretrained
 def test_the_readmes_pretrained_model_is_saved_and_loaded_in_a_new_process(tmp_path):
     code = examples("README.md", "pretrained")
