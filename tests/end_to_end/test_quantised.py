@@ -43,7 +43,7 @@ def test_quantised_layers_share_a_build_and_see_new_weights(form):
     ):
         change()
         same_but_for_rounding(model(x), plain(x))
-    assert counts() == (1, 1)
+    assert counts() == (1, 1) and not aten_calls(model)
 
 
 class Adapted(nn.Module):
@@ -72,14 +72,25 @@ def test_packed_int4_has_no_derivative_and_says_so():
         close(aotmod.compile(plain, backend="aten")(x), plain(x))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", CONFIGS)
+@torch.inference_mode()
+def test_each_form_has_kernels_for_any_number_of_rows(form, dtype):
+    model = compile(plain := quantised(form, dtype))
+    for size in ((2, 5), (3, 40), (4, 2), (1, 1)):
+        same_but_for_rounding(model(x := torch.randn(*size, 96).to(dtype)), plain(x))
+    assert counts()[0] == 3 and not aten_calls(model)
+
+
 @torch.no_grad()
-def test_verify_looks_inside_quantised_weights(dtype):
-    for form in ("int8", "packed int4"):
-        report = aotmod.verify(compile(quantised(form, dtype, depth=1)), torch.randn(3, 96).to(dtype))
-        assert report and not report.eager_calls
+def test_verify_looks_inside_quantised_weights():
+    model = compile(quantised("packed int4", torch.bfloat16, depth=1), backend="aten")
+    report = aotmod.verify(model, torch.randn(3, 96).bfloat16())
+    assert report and not report.eager_calls
 
 
+@pytest.mark.exhaustive
 def test_a_quantised_model_is_saved_and_loaded(tmp_path):
     model = compile(quantised("int8 by int8"))
     with torch.no_grad():

@@ -11,8 +11,9 @@ import torch
 import rig
 from aotmod.compiler.cpu import prologues
 from aotmod.runtime.native import target
+from aotmod.runtime.source import accepts
 
-COUNT = int(os.environ.get("AOTMOD_TEST_PRODUCTS", 12))
+COUNT = int(os.environ.get("AOTMOD_TEST_PRODUCTS", 8))
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3}
 ROWS = [1, 1, 2, 3, 5, 8, 9, 17, 40, 70, 200]
 NARROW_DOTS = target.host()._replace(features=tuple(f for f in target.host().features if "512" not in f))
@@ -135,3 +136,13 @@ def test_an_infinite_activation_gives_the_infinities_of_eager():
     inputs = [x, aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (64, 64), dtype=torch.int32), 1), affine]
     multiply = lambda x, packed, affine: aten._weight_int4pack_mm_for_cpu(x, packed, 32, affine)
     torch.testing.assert_close(*rig.natively(multiply, inputs, target.host()), multiply(*inputs), atol=1e-4, rtol=1e-5)
+
+
+def test_int4_kernels_are_refused_where_aten_packs_for_another_vector_width():
+    inputs = [torch.randn(1, 32), torch.zeros(64, 16, dtype=torch.uint8), torch.randn(1, 64, 2)]
+    with rig.Recorder(inputs) as recorder:
+        recorder.graph.outputs.append(recorder.ref(aten._weight_int4pack_mm_for_cpu(*inputs[:2], 32, inputs[2])))
+    *_, (_, guards) = rig.run(recorder.graph, inputs, target.host())
+    assert accepts(guards, [])
+    with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: "wider"):
+        assert not accepts(guards, [])

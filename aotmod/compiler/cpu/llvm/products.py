@@ -1,6 +1,7 @@
 """Writes matrix products: chooses between dots, tiles and torch's BLAS, and shares the work among threads."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from .elements import QUADS
 from .matrices import PAIRS, Matrix, assign, lanes_of, matrices_of
 from .microkernels import MAX_DOT_ROWS, Operands, by_dots, multiplies_pairs
 from .panels import Upcoming, by_panels, choose_tile
-from .quantised import by_strips, dequantised, strip_width
+from .quantised import Dequantised, by_strips, dequantised, strip_width
 from .table import Table
 from .values import Bool, Int, Value, ceil_div, constant, convert, equal, external, larger, smaller
 
@@ -53,7 +54,10 @@ def _emit(p: Product, table: Table) -> None:
         uses_blas = blas is not None and weights >= 1 << 20
         uses_blas = uses_blas if uses_blas is False else uses_blas & equal(has_team, 0) & (_thread_count() > 1)
     wide = p.oriented()
-    few, many = _batches(p, table, has_dots), _batches(wide, table, multiplies_pairs() and _has_pairs(wide))
+    few, many = (
+        _batches(p, table, has_dots and p.is_stored),
+        _batches(wide, table, multiplies_pairs() and _has_pairs(wide)),
+    )
     for is_blas in either(uses_blas & fits_blas):
         if is_blas and blas:
             for _ in when((work > SMALL // 2) & (rows != 1)):
@@ -73,8 +77,10 @@ def _emit(p: Product, table: Table) -> None:
 def _has_pairs(p: Product) -> bool:
     """Tell whether a product's bfloat16 elements can be taken two at a time along the sum."""
     numbers = p.a.size[-1], *p.a.stride[:-1], *p.b.stride[:-2], p.b.stride[-1]
-    is_dense = p.is_stored and p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
+    is_dense = p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1
     is_even = p.b.stride[-1] != 1 and all(divide(n, 2)[1] == 0 for n in numbers)
+    for formula in filter(None, (p.a.buffer.formula, p.b.buffer.formula)):  # a vector of pairs must lie in one group
+        is_even &= len(formula.loop.size) == formula.rank + 1 or hint(formula.loop.size[-1]) % 32 == 0
     return p.a.dtype is p.b.dtype is torch.bfloat16 and is_dense and is_even and not p.places
 
 
@@ -92,8 +98,10 @@ def _batches(p: Product, table: Table, may_pair: bool) -> Batch:
     )
     operands = [matrices_of(view, table) for view in p.operands]
 
-    def joined(m: Matrix) -> Matrix:
+    def joined(m: Matrix | Dequantised) -> Any:
         """Take neighbours along the sum together, as elements of four bytes."""
+        if isinstance(m, Dequantised):
+            return m.paired()
         count = 4 // m.dtype.itemsize
         return Matrix(m.data, QUADS.get(m.dtype, PAIRS), m.rows, m.columns // count, m.row_stride // count)
 
