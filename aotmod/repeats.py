@@ -4,7 +4,8 @@ from torch import nn
 
 STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 MANY = 64  # a small module is worth a call of its own only if containers hold this many of its kind
-MANY_CONVOLUTIONAL = 6  # fewer are inlined: a call costs each a change of layout, and builds are quick
+# A call costs a convolutional layer two changes of layout, so a few are inlined, if the model is sure to fit one graph.
+FEW_CONVOLUTIONAL, SMALL_MODEL = 5, 300  # layers of one kind, and modules
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -69,7 +70,8 @@ class Kinds:
     def _is_worth_a_call(self, group: list[nn.Module], stacked: int) -> bool:
         if is_torchs_leaf(group[0]) or not has_weights(group[0]):
             return stacked >= MANY
-        if len(group) < MANY_CONVOLUTIONAL and any(isinstance(inner, CONVOLUTIONS) for inner in group[0].modules()):
+        is_few = len(group) <= FEW_CONVOLUTIONAL and max(self._sizes) <= SMALL_MODEL
+        if is_few and any(isinstance(inner, CONVOLUTIONS) for inner in group[0].modules()):
             return False
         return (stacked > 1 or (len(group) > 2 and self.size(group[0]) > 2)) and not self.is_stage(group[0])
 

@@ -66,13 +66,12 @@ def _differences(plan: Plan, call: Call) -> list[str]:
     state, values, failed = current_state(), ReadWalker(plan.reads, call, plan.objects), set[int]()
     found = [f"{name}: {old} -> {state[name]}" for name, old in plan.state.items() if state.get(name, old) != old]
     for index, read in enumerate(plan.reads):
-        failed.add(index)
         with contextlib.suppress(Exception):  # the read leads nowhere
             if index < len(paths.ROOTS) or read.parent not in failed:
                 if values.first_failure([index], {}) is None:
-                    failed.remove(index)
-                else:
-                    found.append(_of_read(plan, index, values[index]))
+                    continue
+                found.append(_of_read(plan, index, values[index]))
+        failed.add(index)
     found += _of_tensors(plan, values, failed)
     return wording.for_all_layers(map(wording.plainly, found or _of_symbols(plan, values)))
 

@@ -125,7 +125,6 @@ class Finder:
     @collector_paused()
     def _trace(self, callee: Callee, call: Call) -> tuple[Variant, Exception | None]:
         with process.importing_compiler():
-            from ..compiler.graph import uploads
             from ..compiler.trace import tracer
         owner = call.owner
         family, others = _family(owner), [layer for layer in self.layers.values() if layer is not owner]
@@ -142,6 +141,8 @@ class Finder:
         plan.family = family
         plan.state |= device_state(traced.computations.values())
         if CURRENT_GPU in plan.state and self.options.makes_kernels and not plan.fallback:
+            from ..compiler.graph import uploads
+
             uploads.take_out_host_work(plan, traced.computations)
         for earlier in (known.plan for known in self.variants):  # a sibling's too, so that the others share this
             if earlier.fallback and earlier.fallback == plan.fallback:

@@ -8,15 +8,16 @@ Json = dict[str, Any]
 
 
 def plan(data: Json, version: int) -> Json:
+    if version >= 3:
+        return data
     if version == 1:
         data["reads"] = [_read(*read) for read in data["reads"]]
     links = data.get("links", ())
     for link in links:
         if link[0] == "grad":
             link[5:] = link[5] if link[5:] else None, "creates=True" in link[2]
-    if data.get("at_risk") is None:  # it does not say which updates come before an error, so any may
-        inputs = enumerate(data["inputs"] if links else (), len(data["build_symbols"]))
-        data["at_risk"] = [slot for slot, read in inputs if read in data["mutated"]]
+    inputs = enumerate(data["inputs"] if links else (), len(data["build_symbols"]))
+    data["at_risk"] = [slot for slot, read in inputs if read in data["mutated"]]  # any update may precede an error
     return data
 
 

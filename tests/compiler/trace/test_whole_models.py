@@ -337,3 +337,13 @@ def test_compile_layers_picks_the_blocks_of_unlike_stages_and_uncompile_undoes_i
     aotmod.reset()
     assert aotmod.uncompile(model) is model and [*map(type, model.modules())] == [*map(type, eager.modules())]
     assert torch.equal(model(x), wanted) and counts() == (0, 0)
+
+
+@pytest.mark.parametrize(("count", "others", "is_called"), [(5, 0, False), (6, 0, True), (5, 300, True)])
+def test_a_few_convolutional_layers_of_a_small_model_are_inlined(count, others, is_called):
+    stage = lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
+    model = nn.Sequential(*(stage() for _ in range(count)), nn.Conv2d(4, 2, 1)).eval()
+    model[-1].unused = nn.ModuleList(nn.Module() for _ in range(others))
+    with torch.no_grad():
+        close((compiled := compile(model))(x := torch.randn(2, 4, 3, 3)), model(x))
+    assert ("one part for 0-" in str(aotmod.explain(compiled))) is is_called and counts() == (1, 1)
