@@ -40,6 +40,7 @@ class Frames:
 
     def close(self) -> None:
         self._ending = GeneratorExit()
+        self.answers.clear()
 
     def abort(self, reason: BaseException) -> NoReturn:
         """Raise ``reason`` now and at every later instruction, so that no ``except`` or ``finally`` can act on it."""

@@ -1,6 +1,7 @@
 """A loop that ends by the values of tensors takes one trace for any number of rounds, and gives eager's results."""
 
 import copy
+import itertools
 import signal
 import threading
 import warnings
@@ -196,7 +197,14 @@ def returning_its_history(self, x):
     return x, history
 
 
+def counting_without_end(self, x):
+    for rounds in itertools.count(1):
+        if (x := self.step(x)).abs().max() < 1:
+            return x, rounds
+
+
 ROLLED = [
+    counting_without_end,
     *(with_the_test_first, with_a_break, with_a_limit, returning_from_a_short_range, with_python_numbers),
     *(updating_in_place, updating_between_two_tests, filling_rows, with_a_delay, keeping_state_on_the_module),
     *(with_its_state_on_the_stack, with_noise, with_a_mask, with_a_derivative, with_a_loop_inside),
@@ -337,6 +345,16 @@ def test_an_error_in_a_late_round_is_eagers_and_leaves_eagers_state():
     with pytest.raises(IndexError, match="index 99 is out of bounds"):
         compiled(torch.tensor([0, 0, 99, 2, 3, 4, 5]), start, visits := torch.zeros(1))
     assert visits == 5 and loops_of(compiled) == [1]
+
+
+def test_one_trace_serves_any_size_and_is_explained():
+    compiled = compile(newton, dynamic=True)
+    for a in (torch.rand(5) * 100 + 9, torch.rand(70) * 1e5 + 9):
+        with torch.inference_mode():
+            close(compiled(a), newton(a))
+    assert (
+        counts() == (1, 1) and is_fused(compiled) and "newton" in str(aotmod.explain(compiled, graph=True, code=True))
+    )
 
 
 def test_a_loop_is_stored(cache):

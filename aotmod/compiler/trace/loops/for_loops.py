@@ -25,10 +25,11 @@ from ..state.features import Line
 from ..state.recording import Recording
 from ..state.scalars import Scalar
 from ..state.tape import Tensors, UnknownTensor, signature, tensors_in
-from . import lazy_sequences, pacing, scan_tracing
+from . import lazy_sequences, scan_tracing
 from .iterations import Iteration, Row, is_loop_index, peel_more, restart_peeled
 from .lazy_sequences import LazySequence
 from .loop_state import Snapshot
+from .pacing import Pace
 from .stacked_lists import Rows, StackedList, kind_of
 
 HUGE = 200_000  # a longer loop must first be seen to use tensors, since its index is computed for every step
@@ -41,16 +42,16 @@ def roll(r: Recording, iterable: Any, collects: bool = False, can_break: bool = 
     is_wanted = peel is not None or type(iterable) is LazySequence
     if is_fake(iterable) and not is_wanted and iterable.dim() and not r.is_nested:
         rows = protocols.iterate(r.vm, iterable)
-        return pacing.paced(r, rows, None if can_break else operator.length_hint(rows))
-    if type(iterable) in (list, tuple, range, str) and r.read_of(iterable) is None and len(iterable) > MAX_ENTRIES:
-        return pacing.paced(r, protocols.iterate(r.vm, iterable), None if can_break else len(iterable))
+        return Pace(r, operator.length_hint(rows), can_break).over(rows)
+    if type(iterable) in (list, tuple, str) and r.read_of(iterable) is None and len(iterable) > MAX_ENTRIES:
+        return Pace(r, len(iterable), can_break).over(protocols.iterate(r.vm, iterable))
     if not is_wanted or not (items := lazy_sequences.of(r, iterable)):
         return None
     if peel is not None and items.length - sum(peel) >= 2:
         return _rolled(r, loop, items, peel, collects)
     # A loop that is merely short is not blamed for the guard on its length.
     length = r.shapes.specialise(items.length) if peel is None else int(items.length)
-    return pacing.paced(r, map(items.at, range(length)), None if can_break else length)
+    return Pace(r, length, can_break).over(map(items.at, range(length)))
 
 
 def _rolled(r: Recording, loop: Line, items: LazySequence, peel: Peel, collects: bool) -> Iterator[object]:

@@ -4,6 +4,7 @@ A trace's *effort* is counted in operators. A segment or a link costs as much as
 Python. Unlike a clock, that gives the same answer on every machine.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from ..state.recording import Recording
 
 INSTRUCTIONS = 100
 MAX_EFFORT = 25_000  # for the long loops of all the attempts at one trace
-MAX_OPEN_EFFORT = 3000  # for one loop whose end is not known, once it has made `LONG` rounds
 PATIENCE = 1000  # the effort that a loop gets before its pace is taken to last
+OPEN_PATIENCE = 3000  # the same for one that may end at any time, which also gets `LONG` rounds
 LONG = 32  # a loop of a constant length is rolled if it has this many steps
 
 
@@ -31,41 +32,35 @@ class _Usage(NamedTuple):
 
 
 class Pace:
-    """Follows one run of a loop. ``length`` is its number of rounds, if that is known."""
+    """Follows one run of a loop, which makes ``length`` rounds, or fewer if it ``can_break``."""
 
-    def __init__(self, r: Recording, length: int | None = None) -> None:
-        self.r, self._length, self._rounds, self._earlier = r, length, 0, r.choices.effort
-        self._start = self._half = _Usage.of(r)
+    def __init__(self, r: Recording, length: int = sys.maxsize, can_break: bool = True) -> None:
+        self.r, self._length, self._can_break = r, length, can_break
+        self._rounds, self._earlier, self._start = 0, r.choices.effort, _Usage.of(r)
+        self._since = 0, self._start  # the last round whose number is a power of 2, and the usage then
 
     def begin_round(self) -> None:
         r, done, self._rounds = self.r, self._rounds, self._rounds + 1
-        if done & (done - 1) and done % LONG:  # it looks after each power of 2, and each multiple
+        if done & (done - 1) and done % LONG:
             return
-        now = _Usage.of(r)
+        now, (first, before) = _Usage.of(r), self._since
         effort = now.effort - self._start.effort
-        if self._length is None and done >= LONG and effort > MAX_OPEN_EFFORT:
-            self._refuse()
-        if self._length is not None:
-            r.choices.effort = self._earlier + effort
-            if not done & (done - 1):
-                if done >= 4 and effort > PATIENCE:
-                    self._foresee(now, (self._length - done) / (done // 2))
-                self._half = now
+        r.choices.effort = self._earlier + effort * (not self._can_break)
+        if (done >= LONG and effort > OPEN_PATIENCE) if self._can_break else (done >= 4 and effort > PATIENCE):
+            times = (self._length - done) / (done - first)
+            self._check(now, _Usage(*(int(new + (new - old) * times) for old, new in zip(before, now))))
+        if not done & (done - 1):
+            self._since = done, now
 
-    def _foresee(self, now: _Usage, times: float) -> None:
-        """Refuse the loop if the later half of its rounds so far, so many times over, would pass a limit."""
-        r, end = self.r, _Usage(*(int(new + (new - old) * times) for old, new in zip(self._half, now)))
-        r.limit(end.nodes if end.links == now.links else 0, end.links)
+    def _check(self, now: _Usage, end: _Usage) -> None:
+        r = self.r
+        if not self._can_break:
+            r.limit(end.nodes if end.links == now.links else 0, end.links)
         if end.reads > MAX_READS or self._earlier + end.effort - self._start.effort > MAX_EFFORT:
-            self._refuse()
+            repair = f"Compile the body of the loop. {SCAN_REPAIR}"
+            r.refuse("has a loop that cannot be rolled, and is too long to unroll", repair, r.frames.last_loop)
 
-    def _refuse(self) -> None:
-        repair = f"Compile the body of the loop. {SCAN_REPAIR}"
-        self.r.refuse("has a loop that cannot be rolled, and is too long to unroll", repair, self.r.frames.last_loop)
-
-
-def paced(r: Recording, items: Iterator[object], length: int | None) -> Iterator[object]:
-    pace = Pace(r, length)
-    for item in items:
-        pace.begin_round()
-        yield item
+    def over(self, items: Iterator[object]) -> Iterator[object]:
+        for item in items:
+            self.begin_round()
+            yield item

@@ -9,6 +9,7 @@ A number that the loop computes in Python must be unbacked to be carried, so the
 """
 
 import functools
+import itertools
 import operator
 import re
 import types
@@ -284,6 +285,11 @@ def iterations(r: Recording, iterable: Any, can_break: bool) -> Iterator[object]
     loop = r.line()
     counters = r.choices.counters.get(loop, set()) if r.can_link() else None
     is_range = type(iterable) is range and r.read_of(iterable) is None
+    if type(iterable) is itertools.count and r.read_of(iterable) is None and counters is not None:
+        if counters and (start := re.fullmatch(r"count\((-?\d+)\)", repr(iterable))):
+            at = lambda index: (next(iterable), index + int(start[1]))[1]  # other code may hold the iterator too
+            return _watched(r, loop, lazy_sequences.LazySequence(r, 2**62, at))
+        return _watched(r, loop, Pace(r).over(iterable))
     if counters and loop in counters:
         items = lazy_sequences.numbers(r, len(iterable), iterable.start, iterable.step) if is_range else None
         if items := items or lazy_sequences.of(r, iterable):

@@ -87,6 +87,7 @@ class Recording:
         """Let go of the user's objects now. The recording itself lives on in reference cycles and in torch's caches."""
         self.inputs.clear()
         self.saves.clear()
+        self.loops = LoopState()
         self.values.real, self.subclasses = None, SubclassState()
         self.vm.release()
 
