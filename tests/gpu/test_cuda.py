@@ -214,3 +214,18 @@ def test_an_artifact_serves_a_new_process_with_no_trace_and_no_compile_pool(tmp_
         print(json.dumps([aotmod.stats().traces, aotmod.stats().builds, pools]))
     """
     assert [run_python(code, tmp_path) for _ in range(2)] == [[1, 1, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_loop_that_ends_by_a_value_takes_one_trace(training, graphs_gain):
+    def halve(x):
+        for rounds in range(1, 100):
+            x = x * (0.5 + 0.01 * x.tanh()) + 0.1 / rounds
+            if x.abs().max() < 1:
+                return x
+
+    compiled = compile(halve)
+    for size in (100, 3000, 20, 500):
+        x = torch.full((4,), float(size), device="cuda", requires_grad=training)
+        same_training(compiled, halve, x) if training else close(compiled(x), halve(x))
+    assert counts()[0] == 1
