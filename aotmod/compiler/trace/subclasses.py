@@ -309,8 +309,14 @@ def _storage_offset(r: Recording, tensor: torch.Tensor) -> object:
     return offset
 
 
-def _disable(r: Recording, step: int, *_: object) -> None:
+def _disable(r: Recording, step: int) -> None:
     r.subclasses.disabled += step
+
+
+def _make_block(cls: type, r: Recording) -> object:
+    if cls is callees.NO_FUNCTIONS and (r.settings.devices or r.settings.at_start["default device"]):
+        r.refuse("turns off the mode that sets the default device")
+    return cls()
 
 
 def _without_function(r: Recording, function: object, _: object, args: Any = (), kwargs: Any = None) -> object:
@@ -326,7 +332,8 @@ HANDLERS: dict[int, Callable[..., object]] = {
     id(torch.Tensor.storage_offset): _storage_offset,
     id(callees.CORRECT_ALIASING): _with_aliasing,
     id(callees.NO_TORCH_FUNCTION): _without_function,
-    id(callees.NO_SUBCLASS_FUNCTIONS): lambda r: callees.NO_SUBCLASS_FUNCTIONS(),
-    id(callees.NO_SUBCLASS_FUNCTIONS.__enter__): lambda r, block: _disable(r, 1),
-    id(callees.NO_SUBCLASS_FUNCTIONS.__exit__): lambda r, *_: _disable(r, -1),
 }
+for _block in (callees.NO_SUBCLASS_FUNCTIONS, callees.NO_FUNCTIONS):
+    HANDLERS[id(_block)] = functools.partial(_make_block, _block)
+    HANDLERS[id(_block.__enter__)] = lambda r, block: _disable(r, 1)
+    HANDLERS[id(_block.__exit__)] = lambda r, *_: _disable(r, -1)

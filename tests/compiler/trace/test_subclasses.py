@@ -54,7 +54,7 @@ class Watching(Scaled):
             SETTINGS["seen"].append((len(args), len(kwargs or ())))
         if func == torch.Tensor.ndim.__get__:
             return 7
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunction() if func is F.embedding else torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
 
