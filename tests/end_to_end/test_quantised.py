@@ -119,12 +119,26 @@ class Tagger(nn.Module):
         return self.head(states).softmax(-1), self.cell(last[0])
 
 
+with_packed_operators = pytest.mark.skipif(
+    torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs FBGEMM"
+)
+
+
+@with_packed_operators
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@torch.no_grad()
+def test_a_packed_sequence_runs_eagerly_through_a_quantised_lstm():
+    lstm = torch.ao.quantization.quantize_dynamic(Tagger().eval()).lstm
+    x = nn.utils.rnn.pack_sequence([torch.randn(3, 8), torch.randn(2, 8)])
+    with pytest.warns(aotmod.EagerFallbackWarning, match="Pass it padded"):
+        close(aotmod.compile(lstm, backend="aten")(x)[1], lstm(x)[1])
+
+
+@with_packed_operators
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
 @torch.no_grad()
 def test_quantize_dynamics_packed_operators_run_between_kernels(dtype, cache):
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
-        pytest.skip("this torch has no such operators")
     quantise = lambda model: torch.ao.quantization.quantize_dynamic(model.eval(), dtype=dtype)
     plain = quantise(Tagger())
     model = compile(plain)

@@ -156,9 +156,8 @@ def _ask(r: Recording, protocol: str, function: object, wrappers: Tensors, args:
     classes = tuple(map(vm.class_of, asked))
     rest = (kwargs,) if kwargs or protocol == "__torch_dispatch__" else ()
     for wrapper in asked:
-        if (
-            result := vm.call(vm.call(getattr, wrapper, protocol), function, classes, args, *rest)
-        ) is not NotImplemented:
+        result = vm.call(vm.call(getattr, wrapper, protocol), function, classes, args, *rest)
+        if result is not NotImplemented:
             return result
     r.frames.abort(TypeError(f"no {protocol} takes this call"))
 
@@ -183,20 +182,14 @@ class _Dispatcher(runtime_api.QuietMode):
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by a copy's id: it, and its original
 
     def copy(self, values: object, is_result: bool = False) -> Any:
-        @functools.cache
-        def of(key: int) -> torch.Tensor:
-            fake = given[key]
+        copies = {}
+        for key, fake in {id(fake): fake for fake in tensors_in(values)}.items():
             copy = self.r.symbols.tensor(fake.shape, fake.stride(), fake.dtype, fake.device)
-            self._originals[id(copy)] = copy, fake
-            if is_result or not fake.requires_grad:
-                return copy
-            with self.r.symbols.faking():
-                copy = inputs.with_history(copy.requires_grad_())  # so that it may be updated in place
-            self._originals[id(copy)] = copy, fake
-            return copy
-
-        given = {id(fake): fake for fake in tensors_in(values)}
-        return map_leaves(lambda each: of(id(each)) if is_fake(each) else each, values)
+            if fake.requires_grad and not is_result:
+                with self.r.symbols.faking():
+                    copy = inputs.with_history(copy.requires_grad_())  # so that it may be updated in place
+            copies[key], self._originals[id(copy)] = copy, (copy, fake)
+        return map_leaves(lambda each: copies.get(id(each), each), values)
 
     def original(self, values: Any) -> Any:
         if isinstance(values, tuple) and type(values) not in (tuple, torch.Size):

@@ -48,11 +48,17 @@ def with_packed_weights(r: Recording, function: Any, args: Sequence[object], kwa
         r.refuse("uses packed weights")  # so that the child is inlined
     value_reads.prepare(r, (), cut=True)
     given = list(tensors_in((args, kwargs)))
-    zeros = lambda t: torch.zeros(
-        symbolic.hints(t.shape), dtype=t.dtype, device=t.device, requires_grad=t.requires_grad
-    )
-    replay = Replay([], symbolic.hint).branch(given, list(map(zeros, given)))
-    result = function(*replay.value(args), **replay.value(kwargs))
+    if "quantized_" in str(function) and not all(tensor.is_floating_point() for tensor in given):
+        r.refuse("passes a packed sequence to a quantised recurrent layer", "Pass it padded.")  # zeros are no lengths
+    zeros = [
+        torch.zeros(symbolic.hints(t.shape), dtype=t.dtype, device=t.device).requires_grad_(t.requires_grad)
+        for t in given
+    ]
+    replay = Replay([], symbolic.hint).branch(given, zeros)
+    try:
+        result = function(*replay.value(args), **replay.value(kwargs))
+    except Exception as error:  # which the real values might not cause
+        r.frames.abort(error)
     reals, layouts = list(tensors_in(result)), []
     for real in reals:  # its last size is the weights', and any other is most likely an operand's in the same place
         places = [[t.shape[dim] for t in given if t.dim() > dim] for dim in range(real.dim() - 1)] + [[]]
