@@ -46,52 +46,53 @@ def _may_have_epilogue(p: Product) -> bool:
 
 def _fused(p: Product, loop: Loop) -> list[Primitive]:
     """Return the product with the loop as its epilogue, after a table of its rows if it needs one. Or return none."""
-    (c,), store = p.results, loop.stores[0]
-    is_light = len(loop.nodes) <= MAX_NODES and _OPERATIONS.issuperset(node.op for node in loop.nodes)
-    is_elementwise = len(loop.stores) == 1 and store.mode == "set" and not (loop.is_scatter or loop.gathers)
-    if not (is_light and is_elementwise and store.access.buffer and loop.work == product(c.size)):
+    (c,), columns = p.results, p.results[0].size[-1]
+    if not (_is_light(loop, c.dtype) and loop.work == product(c.size) and divide(loop.size[-1], columns)[1] == 0):
         return []
-    if any(node.dtype not in (c.dtype, torch.bool) for node in loop.nodes) or store.access.buffer in loop.reads:
+    size = [*loop.size[:-1], divide(loop.size[-1], columns)[0], columns]
+    loop = loop.mapped(lambda a: a._replace(stride=(*a.stride[:-1], a.stride[-1] * columns, a.stride[-1])), size, 0)
+    loop = loop.picked([dim for dim, n in enumerate(size) if n != 1], [n for n in size if n != 1], 0)
+    (store,), rows, own = loop.stores, loop.size[:-1], Access(c.buffer, dense_strides(loop.size), 0)
+    others = list(dict.fromkeys(load.data for load in loop.loads if load.data != own))
+    operands = [view for access in others if (view := _as_matrix(access, rows, c)) and view.buffer is not c.buffer]
+    if len(operands) < len(others) or store.access.stride[-1] != 1 or not (to := store.access.buffer):
         return []
-    *size, last = loop.size
-    rest, remainder = divide(last, columns := c.size[-1])
-    split = loop.mapped(
-        lambda a: a._replace(stride=(*a.stride[:-1], a.stride[-1] * columns, a.stride[-1])), [*size, rest, columns], 0
-    )
-    split = split.picked(dims := [d for d, n in enumerate(split.size) if n != 1], [split.size[d] for d in dims], 0)
-    (store,), size = split.stores, list(split.size[:-1])
-    own = Access(c.buffer, dense_strides(split.size), 0)
-    loads = {load.data: _as_matrix(load.data, size, c) for load in split.loads if load.data != own}
-    is_readable = all(view and view.buffer is not c.buffer and view.dtype is c.dtype for view in loads.values())
-    if remainder != 0 or not is_readable or store.access.stride[-1] != 1 or store.value.dtype is not c.dtype:
-        return []
+    p.epilogue, p.operands = _steps(store.value, others), operands
+    if out := _as_matrix(store.access, rows, c):
+        p.results = [out]
+        return [p]
+    p.results = [View(to, c.size, (*c.stride[:-2], 0, 1), store.access.offset)]
+    p.destinations = table = Buffer(torch.int64, rows, dense_strides(rows)).whole()
+    offset = Expr("index", torch.int64, data=Access(None, store.access.stride[:-1], 0))
+    return [Loop(rows, [Store("set", Access(table.buffer, table.stride, 0), offset)]), p]
 
+
+def _is_light(loop: Loop, dtype: torch.dtype) -> bool:
+    """Tell whether a loop is a few inline operations on one dtype, whose result it does not read."""
+    is_elementwise = [store.mode for store in loop.stores] == ["set"] and not (loop.is_scatter or loop.gathers)
+    is_inline = len(loop.nodes) <= MAX_NODES and _OPERATIONS.issuperset(node.op for node in loop.nodes)
+    is_uniform = {node.dtype for node in loop.nodes} <= {dtype, torch.bool}
+    is_uniform &= all(buffer.dtype is dtype for buffer in loop.reads | loop.writes)
+    is_apart = all(read.memory is not written.memory for read in loop.reads for written in loop.writes)
+    return is_elementwise and is_inline and is_uniform and is_apart
+
+
+def _steps(value: Expr, operands: Sequence[Access]) -> tuple[Step, ...]:
+    """List an expression's operations in order. Any load that is not among the operands is of the sum."""
     steps: dict[Expr, Step] = {}
 
     def add(node: Expr) -> int:
-        if node not in steps:
-            args = tuple(map(add, node.args))
-            data = list(loads).index(node.data) if node.op == "load" and node.data != own else None
-            op = "sum" if node.op == "load" and data is None else node.op
-            steps[node] = Step(
-                op,
-                node.args[-1].dtype if args else node.dtype,
-                args,
-                float(node.data).hex() if op == "constant" else data,
-            )
+        args = tuple(map(add, node.args)) if node not in steps else ()
+        if node.op == "constant":
+            steps[node] = Step(node.op, node.dtype, (), float(node.data).hex())
+        elif node.op == "load":
+            steps[node] = Step("load", node.dtype, (), operands.index(node.data) if node.data in operands else None)
+        elif args:
+            steps[node] = Step(node.op, node.args[-1].dtype, args, None)
         return list(steps).index(node)
 
-    add(store.value)
-    p.epilogue, p.operands = tuple(steps.values()), [view for view in loads.values() if view]
-    if out := _as_matrix(store.access, size, c):
-        p.results = [out]
-        return [p]
-    p.results = [
-        c._replace(buffer=store.access.buffer or c.buffer, stride=(*c.stride[:-2], 0, 1), offset=store.access.offset)
-    ]
-    p.destinations = Buffer(torch.int64, tuple(size), dense_strides(size)).whole()
-    offset = Expr("index", torch.int64, data=Access(None, store.access.stride[:-1], 0))
-    return [Loop(size, [Store("set", Access(p.destinations.buffer, p.destinations.stride, 0), offset)]), p]
+    add(value)
+    return tuple(steps.values())
 
 
 def _as_matrix(access: Access, size: Sequence[Size], like: View) -> View | None:

@@ -76,13 +76,9 @@ def _name_upcoming_weights(primitives: Sequence[Primitive], inputs: Sequence[Buf
     size = lambda buffer: buffer.extent * buffer.dtype.itemsize if isinstance(buffer.extent, int) else 0
     upcoming = None
     for each in reversed(primitives) if sum(map(size, inputs)) > MAX_CACHED else ():
-        views = (
-            [each.a, each.b]
-            if isinstance(each, Product)
-            else each.views
-            if isinstance(each, (Winograd, Transpose))
-            else []
-        )
+        views = each.views if isinstance(each, (Winograd, Transpose)) else []
+        if isinstance(each, Product):
+            views = [each.a, each.b]
         own = max((v.buffer for v in views if v.buffer.origin == "input" and size(v.buffer)), key=size, default=None)
         if isinstance(each, Product) and not each.condition and (named := upcoming or own):
             each.upcoming = named.whole()

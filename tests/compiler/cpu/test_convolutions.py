@@ -1,5 +1,6 @@
 """Convolutions, pooling, resizing and their gradients against float64, at each vector width and in both layouts."""
 
+import functools
 import itertools
 import math
 from unittest import mock
@@ -94,9 +95,9 @@ def normalised_with_gradient(r, x):
     return y + aten.native_group_norm_backward(y, x, centre, scale, weight, *sizes, [True] * 3)[0]
 
 
-def resized_with_gradient(r, x):
+def resized_with_gradient(r, x, name="bilinear2d"):
     size, scale = r.choice([([3, 5], None), ([29, 31], None), ([2 * n for n in x.shape[2:]], 2.0)])
-    name, options = r.choice([("nearest2d", ()), ("bilinear2d", (False,)), ("bilinear2d", (True,))])
+    options = [r.random() < 0.5] if name == "bilinear2d" else []
     y = getattr(aten, f"upsample_{name}")(x, size, *options, scale, scale)
     return getattr(aten, f"upsample_{name}_backward")(y, size, x.shape, *options, scale, scale)
 
@@ -118,7 +119,8 @@ FOLLOWERS = [
 
 def test_what_follows_a_convolution_takes_its_layout(cpu):
     for r, dtype in cases(cpu, [torch.float32, torch.float64]):
-        steps, state = r.choices(FOLLOWERS, k=3), r.getstate()
+        nearest = [functools.partial(resized_with_gradient, name="nearest2d")] if dtype is torch.float32 else []
+        steps, state = r.choices(FOLLOWERS + nearest, k=3), r.getstate()
         x = torch.randn(r.choice([1, 2]), 3, r.choice([8, 11]), r.choice([6, 20]), dtype=dtype)
         weight = torch.randn(r.choice([4, 32, 48]), 3, 3, 3, dtype=dtype) / 5
 

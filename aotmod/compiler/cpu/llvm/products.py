@@ -54,10 +54,8 @@ def _emit(p: Product, table: Table) -> None:
         uses_blas = blas is not None and weights >= 1 << 20
         uses_blas = uses_blas if uses_blas is False else uses_blas & equal(has_team, 0) & (_thread_count() > 1)
     wide = p.oriented()
-    few, many = (
-        _batches(p, table, has_dots and p.is_stored),
-        _batches(wide, table, multiplies_pairs() and _has_pairs(wide)),
-    )
+    few = _batches(p, table, has_dots and p.is_stored)
+    many = _batches(wide, table, multiplies_pairs() and _has_pairs(wide))
     for is_blas in either(uses_blas & fits_blas):
         if is_blas and blas:
             for _ in when((work > SMALL // 2) & (rows != 1)):

@@ -61,9 +61,8 @@ def _transform_back(pixels: Matrix, row_stride: Int, points: Matrix, bias: Matri
         results = _both_ways(transform, [[points.load(4 * i + j, *at) for j in range(4)] for i in range(4)])
         total.set(total.get() + (results[0] + results[1] + (results[2] + results[3])) * 0.0)
         for index, value in enumerate(results):
-            pixels.store(
-                index % 2, index // 2 * row_stride + at[0], value + bias.load(0, *at) if bias else value, at[1]
-            )
+            value = value + bias.load(0, *at) if bias else value
+            pixels.store(index % 2, index // 2 * row_stride + at[0], value, at[1])
     for _ in when(elements.across_lanes("or", torch.bool, compare("uno", total.get(), total.get()))):
         write(failed, 1)
 
@@ -111,9 +110,8 @@ class _Convolution:
                             self._load(tiles, first, rows)
                         if self._is_one_block:
                             self._prepare(own, panel)
-                        self._multiply(
-                            sums, tiles, own if self._is_one_block else shared + panel * panel_bytes, rows, panel
-                        )
+                        filters = own if self._is_one_block else shared + panel * panel_bytes
+                        self._multiply(sums, tiles, filters, rows, panel)
                         self._store(sums, first, rows, panel * self._width)
 
     def _prepare(self, points: Value, panel: Int) -> None:

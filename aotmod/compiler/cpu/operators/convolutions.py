@@ -113,9 +113,8 @@ def _correlate(t: Translator, out: View, x: View, weight: View, bias: View | Non
     if uses_winograd:
         # Its sums would turn an infinity into NaN, so if any result is not finite the direct product is done after all.
         direct.condition = t.write(t.temporary([], torch.int64), 0)
-        t.primitives.append(
-            Winograd([result, direct.condition], image, b.select(0, 0), order, windows[0].gap < 0, bias)
-        )
+        results = [result, direct.condition]
+        t.primitives.append(Winograd(results, image, b.select(0, 0), order, windows[0].gap < 0, bias))
     t.primitives.append(direct)
     t.copy(out, result._replace(size=out.size))
 
@@ -132,9 +131,8 @@ def _as_matrix(t: Translator, weight: View, transposes: bool) -> tuple[View, lis
     weight = weight.permute(0, 1, *(2 + dim for dim in order))
     groups, filters, *taps = weight.size
     step = next((stride for n, stride in zip(taps[::-1], weight.stride[::-1]) if n != 1), 1)
-    if (step != 1 and weight.stride[1] != 1) or any(
-        n != 1 and a != b * step for n, a, b in zip(taps, weight.stride[2:], dense_strides(taps))
-    ):
+    is_even = all(n == 1 or a == b * step for n, a, b in zip(taps, weight.stride[2:], dense_strides(taps)))
+    if not (is_even and 1 in (step, weight.stride[1])):
         weight, step = _with_filters_last(t, weight), filters
     matrix = View(weight.buffer, (groups, filters, product(taps)), (*weight.stride[:2], step), weight.offset)
     return matrix.transposed() if transposes else matrix, order

@@ -23,7 +23,8 @@ def _sources(t: Translator, large: View, small: View, dim: int, aligns: bool | N
     """Return what each element along a dimension of the result is made of. ``aligns`` is None for the nearest."""
     length, count = small.size[dim], large.size[dim]
     require(scale is None or (type(scale) is float and scale > 0))
-    dtype = torch.float32 if aligns is None else opmath(large.dtype)
+    require(aligns is not None or large.dtype is not torch.float64)  # ATen's kernels then differ on the nearest
+    dtype = opmath(large.dtype)
     real = lambda number: as_expr(number).to(dtype)
     if scale is not None and not aligns:  # where a size is kept or doubled, only some of ATen's kernels heed the scale
         t.assume_equal(count, length * int(scale) if scale.is_integer() else count)
