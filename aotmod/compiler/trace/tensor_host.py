@@ -97,8 +97,7 @@ class TensorHost(Host):
         return for_loops.roll(self.r, iterable, collects=True)
 
     def collect(self, items: list[Any], item: object) -> None:
-        self.r.loops.collected = items
-        self.r.loops.lists.get(id(items), items).append(item)
+        lazy_sequences.collect(self.r, items, item)
 
     def begin_round(self, is_while: bool) -> None:
         while_loops.begin_round(self.r, is_while)

@@ -12,8 +12,8 @@ from helpers import close, lenient
 LAYERS = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(4)))
 
 
-def summing_a_generator(rows):
-    return sum(row * 2 for row in rows)
+def stacking_a_generator(rows):
+    return torch.stack(tuple(row * 2 for row in rows))
 
 
 def splitting(rows):
@@ -46,7 +46,7 @@ def growing_until_a_value(rows):
     return x
 
 
-LOOPS = summing_a_generator, splitting, reading_each_row, only_computing, calling_layers, growing_until_a_value
+LOOPS = stacking_a_generator, splitting, reading_each_row, only_computing, calling_layers, growing_until_a_value
 
 
 @pytest.mark.parametrize("function", LOOPS)

@@ -169,7 +169,7 @@ def spiking(self, xs):
 
 
 def in_comprehensions(self, xs):
-    h, rows = zeros(xs), [self.cell(x) * sum([x[i] for i in range(2)]) for x in xs]
+    h, rows = sum(x.sin() for x in xs) / 9, [self.cell(x) * sum([x[i] for i in range(2)]) for x in xs]
     return torch.stack([h := self.step(row, h) * (t + 1) / len(xs) for t, row in enumerate(rows)]), h
 
 
@@ -265,7 +265,8 @@ def test_custom_functions_that_differ_only_in_their_backward_are_not_rolled():
 @pytest.mark.parametrize(
     "body",
     [
-        lambda self, xs: sum(x * 2 for x in xs),
+        lambda self, xs: torch.stack(tuple(x * 2 for x in xs)),
+        lambda self, xs: sum(xs[0] * (x > 0).sum() if t else xs[0] for t, x in enumerate(xs)),
         lambda self, xs: torch.stack(list({t: xs[t] * 2 for t in range(len(xs))}.values())),
         lambda self, xs: torch.stack([row * 2 for x in xs for row in x]),
         lambda self, xs: torch.stack([x * 2 for t, x in enumerate(xs) if t != 7]),

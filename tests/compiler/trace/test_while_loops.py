@@ -142,9 +142,10 @@ def with_noise(self, x):
 
 
 def with_a_mask(self, x):
+    share = x.sign().sum().item()
     while x.abs().max() > 1:
         large = x[x >= x.mean()]
-        x = self.step(x) + 0.001 * large.sum()
+        x = self.step(x) + share / 2000 * large.sum()
     return x
 
 

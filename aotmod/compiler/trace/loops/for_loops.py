@@ -48,7 +48,9 @@ def roll(r: Recording, iterable: Any, collects: bool = False, can_break: bool = 
     if not is_wanted or not (items := lazy_sequences.of(r, iterable)):
         return None
     if peel is not None and items.length - sum(peel) >= 2:
-        return _rolled(r, loop, items, peel, collects)
+        steps = _rolled(r, loop, items, peel, collects)
+        r.loops.offered = steps if peel == Peel() else None
+        return steps
     # A loop that is merely short is not blamed for the guard on its length.
     length = r.shapes.specialise(items.length) if peel is None else int(items.length)
     return Pace(r, length, can_break).over(map(items.at, range(length)))
@@ -56,7 +58,7 @@ def roll(r: Recording, iterable: Any, collects: bool = False, can_break: bool = 
 
 def _rolled(r: Recording, loop: Line, items: LazySequence, peel: Peel, collects: bool) -> Iterator[object]:
     frame = r.frames.stack()[0]
-    if frame.f_code.co_flags & inspect.CO_GENERATOR:  # another frame runs between its steps
+    if frame.f_code.co_flags & inspect.CO_GENERATOR and frame is not r.loops.drained:  # other code runs between steps
         restart_peeled(r, loop)
     operators, is_huge = r.operators, symbolic.hint(items.length) > HUGE
     peel = peel._replace(head=max(peel.head, is_huge))

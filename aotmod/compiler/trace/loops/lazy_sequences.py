@@ -6,6 +6,7 @@ Any use that is not handled here restarts the trace, and the line that made the 
 import collections.abc
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -133,7 +134,23 @@ def _item(r: Recording, sequence: object, index: Any) -> object:
     return sequence.at(index) if ends and all(0 <= end < sequence.length for end in ends) else MISSING
 
 
+def collect(r: Recording, items: list[Any], item: object) -> None:
+    r.loops.collected = items
+    r.loops.lists.get(id(items), items).append(item)
+
+
+def _drained(r: Recording, generator: Any) -> object:
+    """Return the items of a generator expression in a list if it can be rolled, and otherwise the generator."""
+    if not (r.loops.offered and (frame := generator.gi_frame) and frame.f_locals.get(".0") is r.loops.offered):
+        return generator
+    r.loops.drained, items = frame, list[object]()
+    for item in generator:
+        collect(r, items, item)
+    return items
+
+
 def _total(r: Recording, items: object, /, start: object = 0) -> object:
+    items = _drained(r, items) if type(items) is types.GeneratorType else items
     return r.loops.lists[id(items)].total(start) if id(items) in r.loops.lists else MISSING
 
 

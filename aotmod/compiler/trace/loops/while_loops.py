@@ -14,7 +14,7 @@ import operator
 import re
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,22 +22,17 @@ from ....runtime.chain.links import AGAIN, LOOP
 from ....runtime.torch_api import storage_id
 from ...python import protocols
 from ...python.interpreter import Handler, Interpreter
-from ...python.texts import Text
-from ...torch_api import fakes, symbolic
+from ...torch_api import fakes
 from ...torch_api.fakes import is_fake
 from ..data_dependent import real_tensors
 from ..data_dependent.value_reads import Source
-from ..state.autograd_graph import autograd_nodes
 from ..state.features import Line
 from ..state.recording import Recording
 from ..state.scalars import Scalar, value_of
-from ..state.segments import LoopEdge, PendingLink, flow_of
-from ..state.tape import Tensors, tensors_in
-from ..state.unbacked import Unbacked
+from ..state.segments import LoopEdge, PendingLink
 from . import for_loops, lazy_sequences
+from .cuts import Cut, Progress
 from .histories import History, is_history
-from .liveness import dead_variables
-from .loop_state import Snapshot
 from .pacing import Pace
 
 MAX_CUTS = 8  # a loop that is still being traced after so many is unrolled
@@ -46,95 +41,18 @@ _ARITHMETIC = {
     id(getattr(operator, way + name)) for name in "add sub mul truediv floordiv".split() for way in ("", "i")
 }
 
-_FOREIGN = re.compile(r"\b(module|own|outlined|from_numpy)\(")  # in the source of a link
-
-_Pairs = list[tuple[Any, Any]]  # (old, new)
-
-
-class _Progress(NamedTuple):
-    """Says how much the recording holds."""
-
-    items: int
-    scalars: int
-    symbols: int
-    assumed: int
-
-    @classmethod
-    def of(cls, r: Recording) -> "_Progress":
-        scalars = r.shapes.scalars
-        return cls(len(r.segments.list), len(scalars.unbacked), len(r.symbols.unbacked), len(scalars.assumed))
-
-
-class _Cut(Snapshot):
-    """Holds the state at a read. It leaves out the variables that hold only tensors, and are dead."""
-
-    def __init__(self, watch: "Watch", frames: list[types.FrameType], operands: object) -> None:
-        r, variables = watch.r, list[object]()
-        self.progress, self._watch, self.made = _Progress.of(r), watch, watch.made()
-        self._inner = {f"m{index}" for index in range(watch.start.scalars, self.progress.scalars)}
-        self.dropped: dict[str, Tensors] = {}
-        for frame in frames:
-            dead = dead_variables(frame) - watch.needed
-            for name, value in sorted(frame.f_locals.items(), key=operator.itemgetter(0)):
-                if name in dead and _is_only_tensors(value):
-                    self.dropped.setdefault(name, []).extend(tensors_in(value))
-                else:
-                    variables += name, value
-        super().__init__(r, [variables, watch.index, operands, list(r.overlay.said)])
-        self.place = self.modes, [(frame.f_code, frame.f_lasti) for frame in frames]
-        # The interpreter's stack cannot be seen. Its plain values are alike if the round has come the same way.
-        self.answers = r.frames.answers[watch.answered :]
-        self.tensors = list({id(obj): obj for obj in self.objects if is_fake(obj)}.values())
-        self.lists = [(obj, list(obj)) for obj in self.objects if type(obj) is list and r.read_of(obj) is None]
-        self.numbers = list({id(obj): obj for obj in self.objects if self._is_inner(obj)}.values())
-
-    def _is_inner(self, obj: object) -> bool:
-        return type(obj) is Scalar and not obj.induction and obj.name in self._inner
-
-    def _look(self, obj: Any) -> tuple[object, list[Any]]:
-        if self._is_inner(obj):
-            return (Scalar, type(obj.value)), []
-        if type(obj) is Text:
-            return (Text, obj.maker, len(obj.args)), list(obj.args)
-        if type(obj) is History:
-            return id(obj), [obj.gathered, obj.length, obj.last]
-        summary, held = super()._look(obj)
-        if not is_fake(obj):
-            return summary, held
-        # Which gradients are None must not depend on the number of rounds, since a traced backward relies on it.
-        sources = frozenset(filter(self._is_outer, autograd_nodes([obj])))
-        gradient = self._r.autograd.gradients.get(id(obj), (None, None))[1]
-        return (summary, sources, obj.is_leaf, *map(symbolic.expression, obj.stride())), [*held, gradient]
-
-    def _is_outer(self, node: Any) -> bool:
-        if hasattr(node, "variable"):
-            return id(node.variable) not in self.made
-        return fakes.node_number(node) <= self._watch.last_node
-
-    def expired(self) -> set[str]:
-        """Return the names of the unbacked numbers that the loop had made by then."""
-        return self._inner | {f"c{index}" for index in range(self._watch.start.symbols, self.progress.symbols)}
-
-
-def _is_only_tensors(value: object) -> bool:
-    if type(value) in (list, tuple):
-        return bool(value) and all(map(_is_only_tensors, value))  # type: ignore[call-overload]
-    return is_fake(value)
-
 
 class Watch:
     """Follows one run of a loop. ``head`` is the offset of a ``while`` in its code, and None for a ``for``."""
 
     def __init__(self, r: Recording, frame: types.FrameType, loop: Line, head: int | None) -> None:
         self.r, self.frame, self.loop, self.head = r, frame, loop, head
-        self.start, self.last_node = _Progress.of(r), fakes.latest_node_number()
-        self._before = {id(tensor) for entry in r.tapes[0].entries for tensor in entry.results}
-        self.counters = r.choices.counters.get(loop) or set()
+        self.start, self.counters, self.pace = Progress.of(r), r.choices.counters.get(loop) or set(), Pace(r)
         self.index: object = None  # of a `for`, once that is a counter
         self.needed: set[str] = set()  # dead variables whose values were on the interpreter's stack
         self.results: list[tuple[object, object]] = []  # each instruction that has computed a number, and the number
-        self.last: _Cut | None = None
-        self.is_due, self.answered, self._cuts, self.pace = False, 0, 0, Pace(r)
+        self.last: Cut | None = None
+        self.is_due, self.answered, self._cuts = False, 0, 0
         r.loops.watches.append(self)
         r.loops.repeated += [loop] * bool(self.counters)
 
@@ -148,10 +66,6 @@ class Watch:
             return _unbacked(self.r, number)
         self.results += [(site, number)] * bool(self.last)
         return number
-
-    def made(self) -> set[int]:
-        """Return the ids of the tensors that the loop has made, up to the last segment."""
-        return flow_of(self.r.segments.list[self.start.items :]).defined - self._before
 
     def before_read(self, operands: object) -> None:
         r, frames = self.r, self.r.frames.stack()
@@ -167,7 +81,8 @@ class Watch:
                 History(r, items, self.loop)
         for history in (each for each in r.loops.lists.values() if type(each) is History):
             history.gather()
-        cut = _Cut(self, frames[: frames.index(self.frame) + 1], operands)
+        own, answers = frames[: frames.index(self.frame) + 1], r.frames.answers[self.answered :]
+        cut = Cut(r, self.start, own, [self.index, operands], self.needed, answers)
         for tensor in cut.tensors:
             fakes.forget_values(tensor)
         if last and last.place == cut.place and self._is_alike(last, cut) and self._close(last, cut):
@@ -184,13 +99,14 @@ class Watch:
 
     def _renamed(self, numbers: list[Scalar]) -> list[Scalar]:
         """Rename the numbers, and return them as they were. The links so far keep the old names."""
+        self.r.shapes.scalars.computed.clear()
         olds = {id(number): self.r.shapes.scalars.rename(number) for number in numbers}
         for link in self.r.segments.links() if numbers else ():
             for values in (link.operands, link.results):
                 values[:] = [olds.get(id(value), value) for value in values]
         return list(olds.values())
 
-    def _is_alike(self, last: _Cut, cut: _Cut) -> bool:
+    def _is_alike(self, last: Cut, cut: Cut) -> bool:
         """Tell whether two cuts have the same summaries. Restart if more counters would make them so."""
         if len(last.objects) != len(cut.objects) or last.iterators & cut.iterators:
             return False
@@ -204,14 +120,15 @@ class Watch:
             self.r.restart()
         return not unlike and (self.head is not None or self.index is not None)
 
-    def _close(self, last: _Cut, cut: _Cut) -> bool:
+    def _close(self, last: Cut, cut: Cut) -> bool:
         """Have the round between two cuts repeated, if it can be, and tell whether it is."""
         r, start = self.r, last.progress.items
         if any(number.is_specialised for number in last.numbers):
             self._give_up()
         changed = last.replaced(cut)
         tensors = [(old, new) for old, new in changed or () if is_fake(old)]
-        if changed is None or last.answers != cut.answers or not self._keeps_to_itself(last, cut, tensors):
+        self.needed |= (missed := last.missed())
+        if changed is None or missed or not last.is_repeatable(cut, tensors):
             return False
         successors = {id(old): new for old, new in changed}
         numbers = [successors.get(id(number), number) for number in last.numbers]
@@ -220,11 +137,10 @@ class Watch:
         own = [(old, new) for old, new in tensors if storage_id(old) != storage_id(new)]
         assert isinstance(renaming, PendingLink)
         operands, results = [*olds, *renaming.operands], [*olds, *renaming.results]
-        r.segments.list[start] = PendingLink(
-            LOOP, operands, results, "", r.frames.place(), edge=LoopEdge([old for old, _ in own])
-        )
-        edge = LoopEdge([new for _, new in own], last.expired())
-        r.segments.add(PendingLink(AGAIN, [*news, *following], [*news, *numbers], "", r.frames.place(), edge=edge))
+        edge, place = LoopEdge([old for old, _ in own]), r.frames.place()
+        r.segments.list[start] = PendingLink(LOOP, operands, results, "", place, edge=edge)
+        edge = LoopEdge([new for _, new in own], last.expired)
+        r.segments.add(PendingLink(AGAIN, [*news, *following], [*news, *numbers], "", place, edge=edge))
         r.segments.carries += tensors
         if r.autograd.retaining and r.autograd.retaining[0] > start:  # the next round's backward follows it
             r.segments.list[r.autograd.retaining[0]] = r.autograd.retaining[1]
@@ -234,35 +150,6 @@ class Watch:
         r.values.real = None
         real_tensors.real(r, ())
         return True
-
-    def _keeps_to_itself(self, last: _Cut, cut: _Cut, tensors: _Pairs) -> bool:
-        """Tell whether the round gets nothing from the one before but its carry, and leaves nothing but the next."""
-        r, scalars = self.r, self.r.shapes.scalars
-        flow, seen = flow_of(items := r.segments.list[last.progress.items :]), set(map(id, last.tensors))
-        sources = (item.source for item in items if isinstance(item, PendingLink))
-        if any(_FOREIGN.search(source) or (source and "torch" in r.values.generators) for source in sources):
-            return False  # a link draws, which an unfinished round could not undo, or makes an array
-        unseen = flow.free.keys() - seen
-        self.needed |= (needed := {name for name, held in last.dropped.items() if unseen.intersection(map(id, held))})
-        if needed or unseen & last.made:
-            return False
-        olds = {id(old) for old, _ in tensors}
-        if not olds <= last.made or not {id(new) for _, new in tensors} <= flow.defined | olds:
-            return False
-        for side, state in enumerate((last, cut)):
-            storages = list(map(storage_id, (*state.tensors, *(entry.fake for entry in r.inputs.values()))))
-            apart = (pair[side] for pair in tensors if storage_id(pair[0]) != storage_id(pair[1]))
-            if any(storages.count(storage_id(tensor)) > 1 for tensor in apart):
-                return False
-        offsets = ([symbolic.expression(t.storage_offset()) for t in pair] for pair in tensors)
-        if any(old != new and not getattr(old, "free_symbols", ()) for old, new in offsets):
-            return False
-        formulas = [
-            *scalars.assumed[last.progress.assumed :],
-            *list(scalars.unbacked.values())[last.progress.scalars :],
-        ]
-        within = Unbacked(r.shapes).within
-        return not any(within(r.shapes.written(formula)) & last.expired() for formula in formulas if formula)
 
 
 def begin_round(r: Recording, is_while: bool) -> None:

@@ -114,6 +114,8 @@ class LoopState:
     in_scan: bool = False
     rolled: list[Line] = field(default_factory=list)
     collected: list[Any] | None = None  # the list that a comprehension has last appended to
+    offered: object = None  # the iterator that may roll the latest comprehension or generator expression
+    drained: object = None  # the frame of a generator expression whose items only go into a list
     watches: list[Any] = field(default_factory=list)  # the Watch of each running loop that may end by a value
     repeated: list[Line] = field(default_factory=list)  # those that have been rolled, or have counters
     bodies: list[dict[str, Graph]] = field(default_factory=list)  # the graphs of each loop operator

@@ -113,7 +113,7 @@ class Scalars:
         self.sources: list[int | Formula] = []
         self.assumed: list[Formula] = []
         self.values: dict[str, Any] = {}  # in this call, by name
-        self._computed: dict[object, Scalar] = {}
+        self.computed: dict[object, Scalar] = {}
 
     def is_unbacked(self, number: object) -> bool:
         return number.is_unbacked if type(number) is Scalar else self._symbols.is_unbacked(number)
@@ -136,16 +136,15 @@ class Scalars:
         aged = lambda formula: formula and (formula[0], [old if each is number else each for each in formula[1]])
         self.assumed[:] = map(aged, self.assumed)
         self.unbacked |= {name: aged(formula) for name, formula in self.unbacked.items()}
-        self._computed.clear()
         Scalar.__init__(number, self, number.value, None)
         return old
 
     def of(self, number: object) -> Scalar:
         if type(number) is Scalar:
             return number
-        if (key := _identity(number)) not in self._computed:
-            self._computed[key] = Scalar(self, value_of(number), ("{}", [number]))
-        return self._computed[key]
+        if (key := _identity(number)) not in self.computed:
+            self.computed[key] = Scalar(self, value_of(number), ("{}", [number]))
+        return self.computed[key]
 
     def compute(self, function: Callable[..., object], template: str, *operands: object) -> Any:
         """Apply a function, and return a scalar. For a comparison, return its answer and guard it."""
@@ -162,9 +161,9 @@ class Scalars:
             self.assumed.append((template if value else f"not {template}", operands))
             return value
         key = template, *map(_identity, operands)
-        if key in self._computed:  # an optimizer computes the same for each weight
-            return self._computed[key]
-        result = self._computed[key] = Scalar(self, value, (template, operands))
+        if key in self.computed:  # an optimizer computes the same for each weight
+            return self.computed[key]
+        result = self.computed[key] = Scalar(self, value, (template, operands))
         if function is operator.pow:  # the only one whose type depends on its operands' values
             self.assumed.append((f"type({result.name}) is {type(value).__name__}", ()))
         return result
