@@ -150,7 +150,8 @@ def _gains(module: nn.Module) -> bool:
 
 
 def _is_compiled_by_aotmod(cls: type[nn.Module]) -> bool:
-    return hasattr(cls, "__aotmod_site__") or getattr(cls.forward, "__globals__", {}).get("__name__") == "aotmod.twin"
+    scope = getattr(lookup(cls, "forward"), "__globals__", {})  # a scripted class's `forward` raises if it is got
+    return hasattr(cls, "__aotmod_site__") or scope.get("__name__") == "aotmod.twin"
 
 
 def _is_compiled_by_torch(module: nn.Module) -> bool:

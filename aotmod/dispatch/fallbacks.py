@@ -1,13 +1,14 @@
 """Words the reasons for an eager call, or for a refusal, that do not come from a trace."""
 
 import contextlib
+import traceback
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from ..plan import paths, wording
 from ..plan.constants import decode, is_constant
-from ..plan.errors import Fallback, Place, summary, users_frame
+from ..plan.errors import Fallback, Place, is_own, summary, users_frame
 from ..plan.paths import Call
 from ..plan.plans import Plan
 from ..runtime.call.describe import definition, describe
@@ -29,7 +30,10 @@ def unsteady(call: Call, failed_at: Place | None = None) -> Fallback:
 
 
 def backend_failed(what: str, error: Exception, call: Call) -> Fallback:
-    return Fallback(f"{what} ({summary(error)})", 'Try backend="aten".', *definition(call.fn))
+    """Quote the error, unless it is a slip of aotmod's own, which tells the user nothing."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_slip = isinstance(error, (AssertionError, AttributeError, KeyError, TypeError)) and any(map(is_own, files[-1:]))
+    return Fallback(what if is_slip else f"{what} ({summary(error)})", 'Try backend="aten".', *definition(call.fn))
 
 
 def worker_failed(error: Exception, call: Call) -> Fallback:

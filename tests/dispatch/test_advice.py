@@ -69,6 +69,11 @@ def test_an_error_that_only_the_trace_meets_is_not_the_cause():
     assert first.endswith("does something that aotmod cannot trace") and "x.obscure" in source
 
 
+def test_nor_is_a_slip_in_a_build(monkeypatch):
+    monkeypatch.setattr("aotmod.dispatch.catalog._executable", None)
+    assert warning_of(lenient(lambda x: x + 1))[0].splitlines()[0].endswith("could not be built by auto")
+
+
 class Holder:
     def __init__(self, net):
         self.net = net

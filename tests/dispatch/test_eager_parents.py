@@ -179,6 +179,16 @@ def test_a_function_runs_the_modules_that_it_calls_compiled(make, monkeypatch):
     assert aotmod.explain(compiled).variants
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("make", [lambda: torch.jit.script(block()), lambda: nn.Sequential(nn.LazyLinear(4), block())])
+def test_a_function_may_call_a_scripted_or_a_lazy_module(make):
+    odd, net, runs, x = make(), block(), Runs(), torch.randn(2, 4)
+    compiled = aotmod.compile(lambda x: untraceable(net, odd(x)), backend=runs)
+    for _ in range(3):
+        close(compiled(x), net(odd(x)))
+    assert runs.of(compiled, x)
+
+
 def test_a_module_and_its_twin_may_both_be_called():
     net, runs, x = block(), Runs(), torch.randn(4)
     twin = aotmod.compile(net, backend=runs)

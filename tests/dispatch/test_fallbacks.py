@@ -67,7 +67,7 @@ CAUSES = {
     "makes a Noisy, which has a __del__": [lambda x: Noisy() and x],
     "under a lock": [count_under_lock],
     "asks a tensor for is_shared": [lambda x: x + x.is_shared()],
-    "passes global ARRAY, a ndarray": [lambda x: x * torch.tensor([ARRAY])],
+    "passes global ARRAY, a ndarray": [lambda x: x * torch.tensor([ARRAY, [1.0, 2.0]])],
     "over 4096 entries": [lambda x: x * sum(LONG), lambda x: x * sum(LONG[i] for i in range(len(LONG)))],
     "side effect in a checkpoint": [lambda x: checkpoint(lambda x: OUTSIDE.append(1) or x, x, use_reentrant=False)],
     "assigns to a tensor's .data": [

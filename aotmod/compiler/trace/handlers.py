@@ -80,9 +80,8 @@ def _operate(r: Recording, function: Any, /, *args: object, **kwargs: object) ->
     """Trace one of torch's own operators, which may be given a generator, or what NumPy has computed."""
     if (result := arrays.operate(r, function, args, kwargs)) is not MISSING:
         return result
-    is_indexing = getattr(function, "__name__", "") in ("__getitem__", "__setitem__")
-    args = tuple(arrays.as_operand(r, arg, is_indexing and place == 1) for place, arg in enumerate(args))
-    kwargs = {name: arrays.as_operand(r, arg, False) for name, arg in kwargs.items()}
+    args = tuple(arrays.as_operand(r, function, *each) for each in enumerate(args))
+    kwargs = {name: arrays.as_operand(r, function, name, arg) for name, arg in kwargs.items()}
     result = draws.operate(r, function, args, kwargs)
     return lazy_sequences.operate(r, function, *args, **kwargs) if result is MISSING else result
 
@@ -135,7 +134,7 @@ def _context_value(r: Recording, variable: contextvars.ContextVar[object], /, *d
 
 
 def _math(function: Callable[..., object], r: Recording, /, *args: object) -> object:
-    args = tuple(arrays.as_operand(r, arg, False) for arg in args)
+    args = tuple(arrays.as_operand(r, function, *each) for each in enumerate(args))
     has_symbols = not {scalars.Scalar, torch.SymFloat}.isdisjoint(map(type, args))
     if not (has_symbols and all(r.vm.class_of(arg) in (int, float) for arg in args)):
         return pure.call(function, r.vm, *args)

@@ -65,6 +65,7 @@ ARRAYS = [
     lambda w, x: torch.from_numpy(np.arange(4)) + x,
     lambda w, x: torch.from_numpy((x * w.step).t().numpy().cumsum(0)) + x.numpy(force=True).max(),
     lambda w, x: w.kept.append((x + w.step).sum().numpy()) or x[1:].numpy(),
+    lambda w, x: (torch.tensor((w.table.max(), w.table.min())), torch.FloatTensor([w.table[0], w.table[2]])),
     lambda w, x: x * np.exp(-w.step / 10) - np.cos(w.step) * x + math.sqrt(w.table.max()),
     lambda w, x: np.mean([x.sum().item() + w.step, 1.0]),
     lambda w, x: w.kept.append(w.table.mean(axis=0) / 2) or [float(row.max()) for row in w.table[:2]],
@@ -77,7 +78,7 @@ def test_it_compiles_and_every_generator_ends_as_in_eager(function):
     same(function, traces=3)
 
 
-@pytest.mark.parametrize("function", [DRAWS[0], DRAWS[10], ARRAYS[2]])
+@pytest.mark.parametrize("function", [DRAWS[0], DRAWS[3], DRAWS[10], ARRAYS[2]])
 @pytest.mark.usefixtures("hit_path")
 def test_with_kernels_and_from_the_cache(function, cache):
     same(function, backend="auto")
@@ -199,6 +200,7 @@ def test_an_update_is_made_once_when_a_deadline_passes_after_the_dry_run(monkeyp
         ("shares with a NumPy array", lambda w, x: torch.from_numpy(w.table[0]).add_(1) * 1),
         ("shares with a NumPy array", lambda w, x: (torch.from_numpy(a := np.zeros(2)), a.fill(1))[0]),
         ("shares with a NumPy array", lambda w, x: ((y := x * 1).numpy(), y.add_(1))[0]),
+        ("passes a float64", lambda w, x: torch.tensor((w.table.max(), 1.0))),
         ("cannot trace", lambda w, x: x * {0: 1, 1: 2}[w.numpy.integers(2)]),
         ("cannot draw again", lambda w, x: np.random.shuffle(order := np.arange(6)) or x[order]),
         ("cannot draw again", lambda w, x: torch.rand(4, generator=w.torch, out=torch.empty(4))),

@@ -1,6 +1,7 @@
 """Traces NumPy on arrays whose numbers a trace must not take as constant, and turns such arrays into tensors."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,22 +32,21 @@ def find(r: Recording, callee: Any) -> Callable[..., object] | None:
         return functools.partial(to_tensor, r)
     if callee is torch.Tensor.numpy:
         return functools.partial(_to_array, r)
-    owner = getattr(callee, "__objclass__", callee) if type(callee) in pure.NATIVE_METHODS else callee
-    if not (numpy() and pure.is_pure(callee)) or callee.__name__ in ("__getattribute__", "__setattr__", "__hash__"):
+    owner = callee.__objclass__ if type(callee) in pure.NATIVE_METHODS else callee
+    name = callee.__name__ if numpy() and pure.is_pure(callee) else ""
+    if name in ("", "__getattribute__", "__setattr__", "__hash__"):
         return None
-    for module in filter(
-        None, (functools.reduce(lambda m, n: vars(m).get(n), name.split(".")[1:], numpy()) for name in _MODULES)
-    ):
-        if vars(module).get(owner.__name__) is owner:
-            path = f"module({module.__name__!r}).{owner.__name__}" + f".{callee.__name__}" * (owner is not callee)
-            return functools.partial(_call, r, callee, path)
+    path = [name] if owner is callee else [owner.__name__, name]
+    for module in filter(sys.modules.__contains__, _MODULES):
+        if vars(sys.modules[module]).get(path[0]) is owner:
+            return functools.partial(_call, r, callee, ".".join([f"module({module!r})", *path]))
     return None
 
 
 def number(r: Recording, read: int) -> object:
-    """Guard only the class of a NumPy number that keeps changing, such as a schedule's. Else return NotImplemented."""
+    """Guard only the class of a NumPy float that keeps changing, such as a schedule's. Else return NotImplemented."""
     value = r.vm.reads.values[read]
-    if value.dtype.kind not in "iuf" or value.itemsize > 8 or not r.shapes.keeps_changing(read, value.item()):
+    if value.dtype.kind != "f" or value.itemsize > 8 or not r.shapes.keeps_changing(read, value.item()):
         return NotImplemented
     r.vm.outside.access(read, "type")
     return Foreign(Scalar(r.shapes.scalars, value, read))
@@ -82,11 +82,11 @@ def _call(r: Recording, function: Any, path: str, /, *args: Any, **kwargs: Any) 
     name, given = function.__name__, list(_leaves(r, (*args, *kwargs.values())))
     if not any(is_unknown(r, leaf) or (_keeps_changing(r, leaf) and calls.can_call(r)) for leaf in given):
         return pure.call(function, r.vm, *args, **kwargs)
-    if name in ("__len__", "__iter__") and (shape := r.vm.call(getattr, args[0], "shape")):
-        count = shape[0] if name == "__len__" else r.vm.host.specialise(shape[0])
-        return (
-            count if name == "__len__" else map(functools.partial(r.vm.special, args[0], "__getitem__"), range(count))
-        )
+    if name == "__len__" and (shape := r.vm.call(getattr, args[0], "shape")):
+        return shape[0]
+    if name == "__iter__":
+        count = r.vm.host.specialise(r.vm.call(len, args[0]))
+        return map(functools.partial(r.vm.special, args[0], "__getitem__"), range(count))
     if args[1:] and r.vm.host.is_proxy(args[1]) and name[:2] == "__" and is_number(args[0]):
         return NotImplemented  # so that the tensor is asked
     # An array from outside may share its memory with a tensor that the call has updated.
@@ -143,12 +143,15 @@ def to_tensor(r: Recording, array: Any, /) -> torch.Tensor:
 
 
 def operate(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    """Trace an operator that makes a tensor of an unknown array. For any other call, return MISSING."""
+    """Trace an operator that makes a tensor of unknown arrays. For any other call, return MISSING."""
     is_legacy = function is torch.Tensor or (type(function) is type(torch.FloatTensor) and not function.is_cuda)
-    if len(args) != 1 or not is_unknown(r, array := args[0]) or not (is_legacy or function in _COPYING):
+    if len(args) != 1 or not (is_legacy or function in _COPYING):
+        return MISSING
+    array, unknown = args[0], [is_unknown(r, leaf) for leaf in _leaves(r, args[0])]
+    if not unknown or not all(unknown) or (is_legacy and is_number(array)):
         return MISSING
     if r.vm.class_of(array) is not numpy().ndarray:
-        if is_legacy:
+        if len({r.vm.call(getattr, leaf, "dtype") for leaf in _leaves(r, array)}) > 1:  # torch promotes otherwise
             return MISSING
         array = r.vm.call(numpy().asarray, array)
     if is_legacy:
@@ -159,15 +162,16 @@ def operate(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str
     return r.vm.call(function, to_tensor(r, array), **kwargs)
 
 
-def as_operand(r: Recording, value: Any, is_index: bool) -> object:
+def as_operand(r: Recording, function: Any, place: object, value: Any) -> object:
     """Return an operator's argument with NumPy's unknown numbers as Python's, and its unknown indices as tensors."""
     if type(value) is tuple:
-        return tuple(as_operand(r, item, is_index) for item in value)
-    if is_number(value):
+        return tuple(as_operand(r, function, place, item) for item in value)
+    if is_number(value) and function not in _COPYING:  # those would take their dtype from it
         return r.vm.call(numpy().generic.item, value)
-    if is_index and is_unknown(r, value) and r.vm.call(getattr, value, "dtype").kind in "bi":
-        index = to_tensor(r, value)
-        return index if index.dtype is torch.bool else r.operate(torch.Tensor.long, index)
+    if place == 1 and is_unknown(r, value) and getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):
+        if r.vm.call(getattr, value, "dtype").kind in "bi":
+            index = to_tensor(r, value)
+            return index if index.dtype is torch.bool else r.operate(torch.Tensor.long, index)
     return value
 
 

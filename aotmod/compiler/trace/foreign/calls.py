@@ -139,7 +139,7 @@ def _checked(r: Recording, part: Any) -> Any:
     base = part
     while is_array(base):
         base = base.base
-    is_numpy = type(part).__module__ == "numpy" and getattr(getattr(part, "dtype", None), "kind", "O") in "biufc"
+    is_numpy = numpy() and (is_array(part) or isinstance(part, numpy().generic)) and part.dtype.kind in "biufc"
     is_plain = type(part) in (bool, int, float, str, type(None)) or randomness.is_generator(part)
     if type(base) is bytes and base is not part or not (is_numpy or is_plain):  # the first is a view of a constant
         r.refuse(f"gets a {type(part).__name__} that aotmod cannot follow from a foreign call", PASS_TENSORS)
