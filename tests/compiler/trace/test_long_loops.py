@@ -24,6 +24,13 @@ def reading_each_row(rows):
     return torch.tensor([rows[t].sum().item() for t in range(len(rows))])
 
 
+def over_a_list(rows):
+    x = rows[0]
+    for factor in [1.0] * 3000:
+        x = sum([x * factor / 8] * 8) if x.isfinite().all() else x
+    return x
+
+
 def only_computing(rows):
     total = 0
     for number in range(1_000_000):
@@ -46,7 +53,8 @@ def growing_until_a_value(rows):
     return x
 
 
-LOOPS = stacking_a_generator, splitting, reading_each_row, only_computing, calling_layers, growing_until_a_value
+LOOPS = [stacking_a_generator, splitting, reading_each_row, over_a_list, only_computing, calling_layers]
+LOOPS += [growing_until_a_value]
 
 
 @pytest.mark.parametrize("function", LOOPS)

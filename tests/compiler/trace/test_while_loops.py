@@ -386,7 +386,7 @@ HEADERS = ["while x.abs().max() > 1:", "while True:", "for i in range(25):", "fo
 ODDITIES = [
     "n += 1",
     "n += 1; x = x * (2 if n == 3 else 1)",
-    "n = 1 - n; x = x + 0.01 * [1, 2][n]",
+    "n = 1 - n; x = x + 0.01 * [1, 2][n % 2]",
     "x = x + 0.01 * i",
     "x = x + 0.01 * next(numbers)",
     "if x[0] < 9: y = y + 1",

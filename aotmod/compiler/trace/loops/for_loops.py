@@ -15,7 +15,6 @@ import torch
 
 from ....runtime.torch_api import storage_id, version
 from ...python import protocols
-from ...python.outside import MAX_ENTRIES
 from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
 from ..autograd import custom_functions
@@ -29,7 +28,7 @@ from . import lazy_sequences, scan_tracing
 from .iterations import Iteration, Row, is_loop_index, peel_more, restart_peeled
 from .lazy_sequences import LazySequence
 from .loop_state import Snapshot
-from .pacing import Pace
+from .pacing import LONG, Pace
 from .stacked_lists import Rows, StackedList, kind_of
 
 HUGE = 200_000  # a longer loop must first be seen to use tensors, since its index is computed for every step
@@ -40,11 +39,11 @@ def roll(r: Recording, iterable: Any, collects: bool = False, can_break: bool = 
     loop = r.line()
     peel = None if r.is_nested or r.settings.devices else r.choices.peels.get(loop, Peel())
     is_wanted = peel is not None or type(iterable) is LazySequence
-    if is_fake(iterable) and not is_wanted and iterable.dim() and not r.is_nested:
-        rows = protocols.iterate(r.vm, iterable)
-        return Pace(r, operator.length_hint(rows), can_break).over(rows)
-    if type(iterable) in (list, tuple, str) and r.read_of(iterable) is None and len(iterable) > MAX_ENTRIES:
-        return Pace(r, len(iterable), can_break).over(protocols.iterate(r.vm, iterable))
+    has_rows = is_fake(iterable) and not is_wanted and not r.is_nested
+    is_long = type(iterable) in (list, tuple, str) and len(iterable) > 4 * LONG and id(iterable) not in r.loops.lists
+    if has_rows or (is_long and r.frames.is_users(r.frames.frame())):  # an optimizer may have any number of weights
+        usual = protocols.iterate(r.vm, iterable)
+        return Pace(r, operator.length_hint(usual), can_break).over(usual)
     if not is_wanted or not (items := lazy_sequences.of(r, iterable)):
         return None
     if peel is not None and items.length - sum(peel) >= 2:
