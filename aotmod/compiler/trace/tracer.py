@@ -79,7 +79,7 @@ def _ask_for_less(attempt: Attempt, failure: BaseException) -> bool:
     is_error, scalars = isinstance(failure, Exception), attempt.r.shapes.scalars.sources
     if for_loops.blame(attempt.r, failure):
         return True
-    if attempt.linking and not choices.flat:
+    if attempt.linking and not choices.flat and any(attempt.r.segments.layers.values()):
         choices.flat = True
     elif attempt.r.recomputing:
         choices.remembered.update(attempt.r.recomputing)

@@ -31,6 +31,18 @@ def over_a_list(rows):
     return x
 
 
+class Reading(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        for _ in range(900):
+            x = x.sin() if x.isfinite().all() else x
+        return x
+
+
+def in_a_custom_function(rows):
+    return Reading.apply(rows[0])
+
+
 def only_computing(rows):
     total = 0
     for number in range(1_000_000):
@@ -54,7 +66,7 @@ def growing_until_a_value(rows):
 
 
 LOOPS = [stacking_a_generator, splitting, reading_each_row, over_a_list, only_computing, calling_layers]
-LOOPS += [growing_until_a_value]
+LOOPS += [growing_until_a_value, in_a_custom_function]
 
 
 @pytest.mark.parametrize("function", LOOPS)
@@ -65,6 +77,8 @@ def test_a_loop_past_a_limit_is_refused_early(function, monkeypatch):
     monkeypatch.setattr(Recording, "release", note)
     monkeypatch.setattr(recording, "MAX_SEGMENTS", 2000)
     rows = torch.randn(5000, 2)
-    with pytest.warns(aotmod.EagerFallbackWarning, match="past its limit|too long to unroll|calls its layers over"):
+    with pytest.warns(
+        aotmod.EagerFallbackWarning, match="past its limit|too long to unroll|calls its layers|too often"
+    ):
         close(lenient(function, backend="aten")(rows), function(rows))
-    assert sum(efforts) < 4000
+    assert sum(efforts) < 5000

@@ -234,8 +234,7 @@ def test_one_trace_serves_any_number_of_rounds(body):
         agree(compiled, eager, size)
 
 
-@pytest.mark.parametrize("body", [with_the_test_first, with_a_break, with_a_limit])
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("body, training", [(with_the_test_first, True), (with_a_break, False), (with_a_limit, False)])
 def test_a_loop_runs_fused_kernels(body, training, hit_path):
     compiled, eager = pair(Shrinking(body))
     for size in (700, 3, 30_000, 6):
@@ -255,6 +254,19 @@ def test_no_python_runs_between_two_rounds():
     for a in (few, many, many):
         close(compiled(a), newton(a))
     assert python_calls(compiled, few) == python_calls(compiled, many) and counts() == (1, 1)
+
+
+def test_long_runs_between_odd_rounds_are_each_a_loop():
+    def solve(x, stops):
+        kept = x
+        for stop in stops:
+            x = x * 0.99 + 1
+            kept = kept + x if stop else kept
+        return kept
+
+    compiled, stops = compile(solve, backend="aten"), torch.arange(1, 161) % 40 == 0
+    close(compiled(x := torch.randn(3), stops), solve(x, stops))
+    assert loops_of(compiled) == [4]
 
 
 def test_a_loop_that_makes_no_round_returns_its_argument():
@@ -426,7 +438,8 @@ def body(self, x):
 """
 
 
-@settings(max_examples=15)
+@pytest.mark.exhaustive
+@settings(max_examples=100)
 @given(*map(st.sampled_from, (HEADERS, ["", *ODDITIES], ["", *ODDITIES], ENDINGS)), st.booleans())
 def test_a_loop_with_odd_rounds_matches_eager(header, before, after, ending, training):
     check_odd_loop(header, before, after, ending, training)

@@ -11,7 +11,7 @@ import torch
 
 from ....runtime.torch_api import version
 from ...torch_api import callees
-from ..state.recording import Recording
+from ..state.recording import MAX_NODES, Recording
 from ..state.tape import Setter, Tape, Tensors, map_leaves, tensors_in
 
 
@@ -25,6 +25,9 @@ def outside_functions(r: Recording, operands: Any) -> Iterator[Any]:
         yield operands
         return
     wanted, so_far = list(tensors_in(operands)), Tape([entry for entry in entries if not entry.is_setting])
+    inner[0].repeated += len(so_far.entries)
+    if inner[0].repeated > MAX_NODES:  # the cost grows with the square of the number of reads
+        r.refuse("reads values too often in one custom Function", "Compile the code that the Function calls.")
     free = list((inner[0].free | {id(t): t for t in wanted if id(t) not in inner[0].defined}).values())
 
     @torch.no_grad()

@@ -69,7 +69,8 @@ class Watch:
 
     def before_read(self, operands: object) -> None:
         r, frames = self.r, self.r.frames.stack()
-        if not (self.is_due and self.frame in frames and r.choices.counters.get(self.loop, ()) is not None):
+        is_unrolled = r.choices.counters.get(self.loop, ()) is None
+        if is_unrolled or not self.is_due or self.frame not in frames or r.autograd.forwards:
             return
         self.is_due, self._cuts = False, self._cuts + 1
         if self._cuts > MAX_CUTS:
@@ -85,8 +86,11 @@ class Watch:
         cut = Cut(r, self.start, own, [self.index, operands], self.needed, answers)
         for tensor in cut.tensors:
             fakes.forget_values(tensor)
+        index = value_of(self.index)
         if last and last.place == cut.place and self._is_alike(last, cut) and self._close(last, cut):
             self.last = None
+            if index is not None and value_of(self.index) > index + MAX_CUTS:  # an odd round may come between long runs
+                self._cuts = 0
         else:  # the link that renames its numbers will begin the loop, if the next round can be repeated
             r.segments.add(PendingLink("return", self._renamed(cut.numbers), list(cut.numbers)))
             self.last = cut

@@ -105,6 +105,7 @@ class Tape:
     entries: list[Entry] = field(default_factory=list)
     defined: set[int] = field(default_factory=set)  # the ids of its inputs and of the tensors that it makes
     free: dict[int, torch.Tensor] = field(default_factory=dict)  # the other tensors that it uses
+    repeated: int = 0  # how many of its entries have been recorded again, for reads of values
 
     def note(self, used: Sequence[torch.Tensor], made: Sequence[torch.Tensor] = ()) -> None:
         self.free.update((id(tensor), tensor) for tensor in used if id(tensor) not in self.defined)
