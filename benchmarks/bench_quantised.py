@@ -14,8 +14,9 @@ import bench_decoding
 import llama
 from aotmod.runtime.contents import walk
 from bench_decoding import PEER, generate
-from bench_models import FirstOutput, pretrained
+from bench_models import pretrained
 from harness import Result, progress, timed
+from networks import FirstOutput
 
 TOKENS, PROMPT = 48, 1024
 # Each form's configuration and, if llama.cpp has its like, that format and the targets for decoding and for a prompt.

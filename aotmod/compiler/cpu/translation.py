@@ -142,12 +142,8 @@ class Translation(Translator):
         size, stride = self._layout(kind)
         view = View(base.buffer, size, stride, base.offset + self.symbols.size(kind.offset))
         # A view that only adds or drops dimensions of size 1, as 1-d pooling does, follows the layout too.
-        if (
-            (own := self.relaid.get(base))
-            and view.rank > 2
-            and size[:2] == base.size[:2]
-            and _squeezed(view) == _squeezed(base)
-        ):
+        own = self.relaid.get(base) if view.rank > 2 and size[:2] == base.size[:2] else None
+        if own and _squeezed(view) == _squeezed(base):
             strides = iter(_squeezed(own).stride)
             self.relaid[view] = own._replace(size=size, stride=tuple(0 if n == 1 else next(strides) for n in size))
         return view

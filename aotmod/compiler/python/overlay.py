@@ -163,9 +163,8 @@ class DictShadow(Shadow):
         """Tell whether this is one of ``Host.hooks``, keyed by serial number, and is neither empty nor changed."""
         read = self.reads.list[self.read]
         is_hooks = read.accessor == "item" and str(read.arg) in self.host.hooks and not self.written
-        return is_hooks and bool(
-            self.reads.values[self.reads.take(self.read, "len")]
-        )  # an outer run may have added one
+        # The length is read, since an outer run may have added a hook.
+        return is_hooks and bool(self.reads.values[self.reads.take(self.read, "len")])
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """Return the items, with no guard on their keys."""

@@ -74,9 +74,7 @@ class _CachedDispatch:
             return self._result(answer, args)
         result: Any = self._original(func, types, args, kwargs)
         result = _with_real_dtypes(args, result) if func in _NORMS else result
-        if (
-            func is aten._pack_padded_sequence.default
-        ):  # torch takes the number of rows, which is unknown, for the length
+        if func is aten._pack_padded_sequence.default:  # torch takes the unknown number of rows for the length
             result = args[0].new_empty((result[1].shape[0], *args[0].shape[2:])), result[1]
         if key and type(result) is FakeTensor:
             self._remember(key, result, args)

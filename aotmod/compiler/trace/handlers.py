@@ -57,9 +57,8 @@ def _find(r: Recording, callee: Any) -> Callable[..., object] | None:
     if foreign := draws.find(r, callee) or arrays.find(r, callee):
         return foreign
     if callees.is_operator(callee):
-        is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES) and not eager_ops.takes_packed_weights(
-            callee
-        )
+        is_registered = issubclass(type(callee), runtime_api.OPERATOR_TYPES)
+        is_registered = is_registered and not eager_ops.takes_packed_weights(callee)
         return functools.partial(custom_functions.call_operator if is_registered else _operate, r, callee)
     if type(callee) is types.FunctionType and id(callee.__code__) in callees.TRANSFORMED:
         return functools.partial(functorch.call, r, callee)

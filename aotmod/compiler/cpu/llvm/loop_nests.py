@@ -129,9 +129,8 @@ class _Nest:
 
     def _accumulator(self, store: Store) -> tuple[Variable, torch.dtype]:
         dtype, terms = store.value.dtype, product(self._loop.size[self._kept :])
-        is_long = not isinstance(terms, int) or terms > (
-            MAX_FLOAT_TERMS * self._lanes if self._is_across else MAX_COLUMN_TERMS
-        )
+        most = MAX_FLOAT_TERMS * self._lanes if self._is_across else MAX_COLUMN_TERMS
+        is_long = not isinstance(terms, int) or terms > most
         dtype = torch.float64 if store.mode == "sum" and dtype is torch.float32 and is_long else dtype
         start = 0 if store.mode == "sum" else _limit(dtype, is_highest=store.mode == "min")
         return Variable(constant(start, elements.kind_of(dtype), self._lanes)), dtype

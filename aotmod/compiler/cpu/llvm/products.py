@@ -187,9 +187,7 @@ def _blas_is_faster(p: Product, table: Table) -> Bool:
     is_linear = p.a.matrix_strides[1] == p.b.matrix_strides[0] == 1 and (weights >= MANY_WEIGHTS) & (depth > 64)
     transposes = p.oriented().results[0].matrix_strides[1] != 1
     is_too_deep = transposes and smaller(few, 48) * depth * p.a.dtype.itemsize > 1152 << 10
-    if (
-        cpu.cpu.startswith("znver") and cpu.vector_bytes > 16
-    ):  # tiles win on AMD, but with AVX2 not for a weight's gradient
+    if cpu.cpu.startswith("znver") and cpu.vector_bytes > 16:  # tiles win on AMD, except a weight's gradient on AVX2
         is_ahead = not cpu.has_masks and p.oriented().a.matrix_strides[1] != 1
     else:  # tiles win only for a linear layer with few rows, where BLAS spends its time on packing the weights
         is_ahead = equal(is_linear & (few <= 256), False)

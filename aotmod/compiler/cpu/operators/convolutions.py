@@ -270,9 +270,7 @@ def _filter_gradient(t: Translator, out: View, x: View, factors: View, windows: 
 
 def _suits_winograd(t: Translator, out: View, weight: View, windows: Sequence[Window]) -> bool:
     filters, channels = weight.size[1:3]
-    is_plain = out.dtype is torch.float32 and [(w.taps, w.stride, w.gap) for w in windows] in (
-        [(3, 1, 1)] * 2,
-        [(3, 1, -1)] * 2,
-    )
+    is_plain = out.dtype is torch.float32 and len(windows) == 2 and windows[0].gap == windows[1].gap
+    is_plain = is_plain and all((w.taps, w.stride, abs(w.gap)) == (3, 1, 1) for w in windows)
     is_wide = type(filters) is type(channels) is int and hint(channels) >= MIN_WINOGRAD_CHANNELS
     return is_plain and is_wide and hint(out.size[0] * product(out.size[2:])) >= MIN_WINOGRAD_PIXELS

@@ -42,9 +42,8 @@ def rule(
 
     def register(write: Function) -> Function:
         for name in names.split():
-            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = Rule(
-                write, dtypes, probed, chooses_layout
-            )
+            overload = name if "." in name else f"{name}.default"
+            RULES[f"aten.{overload}"] = Rule(write, dtypes, probed, chooses_layout)
         return write
 
     return register

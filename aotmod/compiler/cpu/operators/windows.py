@@ -76,18 +76,17 @@ def padded(
     channels_last: bool | None = None,
 ) -> View:
     """Return the part of ``x`` that the windows cover for results of this size. It is a copy only if it must be."""
-    lengths, firsts = [(n - 1) * w.stride + w.reach + 1 for n, w in zip(size, windows)], [w.first for w in windows]
-    is_inside = all(
-        first >= 0 and least(n - first - length) >= 0 for n, first, length in zip(x.size[-len(size) :], firsts, lengths)
-    )
+    dims, firsts = range(-len(size), 0), [window.first for window in windows]
+    lengths = [(n - 1) * window.stride + window.reach + 1 for n, window in zip(size, windows)]
+    spans = list(zip(dims, firsts, lengths))
+    is_inside = all(first >= 0 and least(x.size[dim] - first - length) >= 0 for dim, first, length in spans)
     channels_last = x.has_channels_last if channels_last is None else channels_last
-    if is_inside and dtype is x.dtype and channels_last is x.has_channels_last:
-        for dim, first, length in zip(range(-len(size), 0), firsts, lengths):
-            x = x.narrow(dim, first, length)
+    is_relaid = channels_last is not x.has_channels_last
+    if is_inside and dtype is x.dtype and not is_relaid:
+        for span in spans:
+            x = x.narrow(*span)
         return x
-    copy = t.temporary(
-        [*x.size[: -len(size)], *lengths], dtype, channels_last, stays=channels_last is not x.has_channels_last
-    )
+    copy = t.temporary([*x.size[: -len(size)], *lengths], dtype, channels_last, stays=is_relaid)
     deal(t, copy, x, firsts, [1] * len(size), border)
     return copy
 
@@ -124,10 +123,8 @@ def _max_pool(
     index, corner = apply("max", top, 0) * width + apply("max", left, 0), top * width + left
     for (i, j), value in _pooled(t, out[0], x, -math.inf, *geometry):
         is_better = (value > best) | value.ne(value)
-        best, index = (
-            where(is_better, value, best),
-            where(is_better, corner + (i * gaps[0] * width + j * gaps[1]), index),
-        )
+        best = where(is_better, value, best)
+        index = where(is_better, corner + (i * gaps[0] * width + j * gaps[1]), index)
     t.write(out[0], best)
     t.write(out[1], index)
 
@@ -147,10 +144,8 @@ def _max_pool_backward(
     """Add each gradient at its index. Where the windows tile the image, each element looks for itself instead."""
     window, strides, padding, gaps = (per_dim(each, 2) for each in (window, strides or window, padding, gaps))
     (rows, columns), width, indices = gradient.size[-2:], out.size[-1], args[-1]
-    if (strides, padding, gaps) == (window, [0, 0], [1, 1]) and out.size[-2:] == (
-        rows * window[0],
-        columns * window[1],
-    ):
+    is_covered = out.size[-2:] == (rows * window[0], columns * window[1])
+    if is_covered and (strides, padding, gaps) == (window, [0, 0], [1, 1]):
         tiles = out.unflatten(-1, columns, window[1]).unflatten(-3, rows, window[0])
         value, index = (t.read(each.unsqueeze(out.rank - 1, out.rank + 1), tiles.size) for each in (gradient, indices))
         own = t.position(tiles.size, {-4: window[0] * width, -3: width, -2: window[1], -1: 1})

@@ -78,10 +78,8 @@ class _Doubt:
         return errors.masked_fill_((other == wanted) | (other.isnan() & wanted.isnan()), 0)
 
     def is_settled(self) -> bool:
-        worst, mean = float(self._errors.max()), float(self._errors.mean())
-        return (
-            worst <= self._tolerance + self._slack * self._worst and mean <= self._tolerance + self._slack * self._mean
-        )
+        found = (self._errors.max(), self._worst), (self._errors.mean(), self._mean)
+        return all(float(error) <= self._tolerance + self._slack * rounding for error, rounding in found)
 
     def widen(self, other: torch.Tensor | None) -> None:
         if other is not None and other.shape == self._shape:
