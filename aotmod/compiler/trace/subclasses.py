@@ -241,6 +241,8 @@ def _operator(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict
         r.refuse("runs in C++")
     if torch.Tag.inplace_view in op.tags:
         r.refuse("changes its shape in place")
+    if r.subclasses.is_saved and fx.updated_arguments(op) and _wrappers_in(r, args[:1], kwargs.get("out")):
+        r.refuse("is updated while a backward may read it")  # eager would tell by its version
     dispatch = functools.partial(_ask, r, "__torch_dispatch__", named, wrappers, args, kwargs)
     if not torch.is_grad_enabled():
         return dispatch()
@@ -267,6 +269,7 @@ def _differentiated(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs
 
         results.append(dispatcher.run(op, copies[0], copies[1], True, pack))
         outputs = list(tensors_in(results))
+        r.subclasses.is_saved |= bool(_wrappers_in(r, dispatcher.original(saved)))
         context.save_for_backward(*(t for t in dispatcher.original(saved) if id(t) not in r.subclasses.wrappers))
         context.mark_non_differentiable(*dispatcher.original([copy for copy in outputs if not copy.requires_grad]))
         return dispatcher.original(outputs)

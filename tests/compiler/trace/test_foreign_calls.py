@@ -203,6 +203,10 @@ def test_an_update_is_made_once_when_a_deadline_passes_after_the_dry_run(monkeyp
         ("passes a float64", lambda w, x: torch.tensor((w.table.max(), 1.0))),
         ("cannot trace", lambda w, x: x * {0: 1, 1: 2}[w.numpy.integers(2)]),
         ("cannot draw again", lambda w, x: np.random.shuffle(order := np.arange(6)) or x[order]),
+        ("cannot draw again", lambda w, x: random.choice(lists := [[], []]).append(1) or lists),
+        ("cannot draw again", lambda w, x: w.python.sample([(0, w.kept)], k=1)[0][1].append(1) or x),
+        ("cannot draw again", lambda w, x: random.choice([x.shape, x.t().shape]).numel() * x),
+        ("a new object", lambda w, x: x * (np.asarray(w.table) is w.table)),
         ("cannot draw again", lambda w, x: torch.rand(4, generator=w.torch, out=torch.empty(4))),
     ],
 )

@@ -230,6 +230,14 @@ def test_an_update_of_a_wrapper_reaches_its_inner_tensors():
     assert counts() == (1, 1)
 
 
+def test_a_backward_raises_if_its_wrapper_has_been_updated():
+    compiled = lenient(lambda w, x: ((x @ w).sum(), w.mul_(2))[0], backend="aten")
+    with pytest.warns(aotmod.EagerFallbackWarning, match="Scaled"):
+        loss = compiled(scaled(3, 3), torch.randn(3, 3, requires_grad=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_model_with_wrappers_is_saved_and_loaded(tmp_path):
     model = compile(stack(cls=Watching))
     with torch.no_grad():

@@ -317,6 +317,18 @@ def test_an_assignment_to_data_is_seen_by_the_tensor_and_not_by_its_aliases(endi
     same(scenario, compiler=lenient, backend="aten")
 
 
+def test_data_that_is_assigned_and_put_back_is_unchanged():
+    def step():
+        old = weight.data
+        weight.data = old + 1
+        weight.data = old
+
+    weight = torch.zeros(2)
+    with pytest.warns(aotmod.EagerFallbackWarning, match="assigns to a tensor's .data"):
+        lenient(step, backend="aten")()
+    assert weight.tolist() == [0, 0]
+
+
 def test_gradients_that_eager_would_share_are_separate():
     a, b = (torch.zeros(3, requires_grad=True) for _ in range(2))
     weight = torch.ones(3)

@@ -100,10 +100,18 @@ def _link(r: Recording, source: Source, owner: str, name: str, args: Any, kwargs
     given = (*args, *kwargs.values())
     if name == "seed" and any(seed is None for seed in given or [None]):
         r.refuse(*RANDOM)
+    if name in ("choice", "choices", "sample") and any(_holds_objects(r, each) for each in given):
+        r.refuse(*RANDOM)
     calls.prepare(r, "draws a random number")
     return calls.link(
         r, source, source.call(f"{owner}.{name}", args, kwargs), is_sure=name in _SURE and is_constant(given)
     )
+
+
+def _holds_objects(r: Recording, items: Any) -> bool:
+    """Tell whether a sequence holds what a link would hand back as a copy that can be told from it."""
+    held = r.overlay.current(items) if type(items) in (tuple, list) else ()
+    return any(type(item) in (list, torch.Size) or _holds_objects(r, item) for item in held)
 
 
 def operate(r: Recording, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

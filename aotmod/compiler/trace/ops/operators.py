@@ -129,6 +129,8 @@ def _may_update(function: object, name: str, args: tuple[object, ...], kwargs: d
 def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> object:
     """Get a native attribute of a tensor, or set it if a value is given."""
     if name == "data" and value and is_fake(value[0]) and _geometry(value[0]) == _geometry(tensor):
+        if any(each.tensor is tensor for each in r.aliases.rebound):  # its fake tensor still has the old memory
+            r.refuse(*_REFUSED["data="])
         return None  # as after `p.data -= step`
     if name == "data" and value and (read := r.read_of(tensor)) is not None and _can_rebind(r, tensor, *value):
         r.overlay.store_slot(read, "data", r.operate(torch.detach, *value))

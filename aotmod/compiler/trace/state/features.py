@@ -150,6 +150,7 @@ class SubclassState:
     wrappers: dict[int, Wrapper] = field(default_factory=dict)  # by the id of the fake tensor
     inputs: dict[int, Input] = field(default_factory=dict)  # the wrappers from outside, by read
     disabled: int = 0  # how many blocks have turned `__torch_function__` off
+    is_saved: bool = False  # whether a backward will read a wrapper
     blame: Blame | None = None
 
 
