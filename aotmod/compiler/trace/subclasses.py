@@ -242,7 +242,7 @@ def _operator(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict
     if torch.Tag.inplace_view in op.tags:
         r.refuse("changes its shape in place")
     if r.subclasses.is_saved and fx.updated_arguments(op) and _wrappers_in(r, args[:1], kwargs.get("out")):
-        r.refuse("is updated while a backward may read it")  # eager would tell by its version
+        r.refuse("updates it while a backward may read it")  # eager would tell by its version
     dispatch = functools.partial(_ask, r, "__torch_dispatch__", named, wrappers, args, kwargs)
     if not torch.is_grad_enabled():
         return dispatch()

@@ -484,3 +484,33 @@ def test_ctrl_c_ends_a_long_loop(hit_path):
         timer.start()
         compiled(x, 3_000_000)  # which would take many minutes
     assert counts() == (1, 1)
+
+
+def _kept_by_for(x, weight):
+    kept = [x * 1]
+    for _ in range(40):
+        kept.append(kept[-1] * weight)
+    return kept
+
+
+def _kept_by_while(x, weight):
+    kept = [x * 1]
+    while kept[-1].sum() > 2:
+        kept.append(kept[-1] * weight)
+    return kept
+
+
+@pytest.mark.parametrize("keep", [_kept_by_for, _kept_by_while, lambda x, weight: [t * weight for t in x.repeat(9)]])
+@pytest.mark.parametrize("inside, index", [(False, 2), (False, -1), (True, 2)])
+@pytest.mark.filterwarnings("ignore:.*differentiates across a read")
+def test_a_loss_depends_on_an_item_of_a_loops_list(keep, inside, index):
+    def gradient(loss, item):
+        return torch.autograd.grad(loss, item, materialize_grads=True)
+
+    def function(x, weight):
+        kept = keep(x, weight)
+        pair = torch.stack(kept).sum(), kept[index]
+        return gradient(*pair) if inside else pair
+
+    inputs, finish = (torch.ones(4), torch.tensor(0.9, requires_grad=True)), (lambda each: each) if inside else gradient
+    close(finish(*lenient(function, backend="aten")(*inputs)), finish(*function(*inputs)))

@@ -98,6 +98,7 @@ def grad(
     if is_batched or (materializes and allow_unused is False):
         r.refuse("passes options to autograd.grad that a graph cannot follow", "Use torch.func.vmap.")
     targets, retains = _listed(r, inputs), creates if retain_graph is None else retains
+    r.loops.targets += targets
     found, _ = _differentiate(r, _listed(r, outputs), grad_outputs, targets, retains, creates)
     if not (allows_unused or materializes) and any(each is None for each in found):
         r.frames.abort(RuntimeError("one of the differentiated tensors has not been used in the graph"))

@@ -301,6 +301,10 @@ def check(r: Recording, results: Tensors) -> None:
         for final, loop in finals:
             if sum(node is final.grad_fn for node, _ in edges) > 1:  # a hook on it would miss their gradient
                 restart_peeled(r, loop, tail=1)
+    has_others = sum(tensor.requires_grad for tensor in results) > 1
+    for row, index, loop in r.loops.picked:  # no other tensor depends on a row, as it would on eager's item
+        if id(row) in map(id, r.loops.targets) or (has_others and id(row) in map(id, results)):
+            restart_peeled(r, loop, tail=int(index == -1))
     returned = set(map(storage_id, results))
     visible = returned | {storage_id(entry.fake) for entry in r.inputs.values()}
     copies = {

@@ -74,7 +74,9 @@ class StackedList:
             key = protocols.index(r.vm, key)
             if type(key) is int and key in (0, -1) and type(end := self.items[key]) is not Rows:
                 return end
-            return self.row(key)
+            row = self.row(key)
+            r.loops.picked += [(row, key, self.loop)] if type(key) is int and row.requires_grad else []
+            return row
         if (key.start, key.stop) == (None, None) and key.step in (None, 1, -1):
             items = self.items if key.step != -1 else [self._flipped(item) for item in reversed(self.items)]
         elif key.step is None and all(type(end) in (int, type(None)) for end in (key.start, key.stop)):
