@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import signal
 import threading
+import time
 import warnings
 
 import pytest
@@ -478,12 +480,16 @@ def test_ctrl_c_ends_a_long_loop(hit_path):
         return x
 
     weight, compiled, x = torch.randn(256, 256) / 16, compile(solve, dynamic=True), torch.randn(256, 256)
-    close(compiled(x, 40), solve(x, 40), 1e-2)
+    for steps in (39, 40):  # the second makes it a symbol, so that the signal meets the loop and not a trace
+        close(compiled(x, steps), solve(x, steps), 1e-2)
+    gc.collect()  # Python drops a KeyboardInterrupt that meets a `__del__`
     timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
         timer.start()
-        compiled(x, 3_000_000)  # which would take many minutes
-    assert counts() == (1, 1)
+        compiled(x, 100_000)  # which would take half a minute
+    assert time.process_time() - start < 8
+    assert counts() == (2, 2)
 
 
 def _kept_by_for(x, weight):
@@ -514,3 +520,13 @@ def test_a_loss_depends_on_an_item_of_a_loops_list(keep, inside, index):
 
     inputs, finish = (torch.ones(4), torch.tensor(0.9, requires_grad=True)), (lambda each: each) if inside else gradient
     close(finish(*lenient(function, backend="aten")(*inputs)), finish(*function(*inputs)))
+
+
+def test_a_loop_too_long_to_index_unseen_is_rolled(monkeypatch):
+    def solve(x):
+        for _ in range(3000):  # too many to unroll
+            x = x.cos()
+        return x
+
+    monkeypatch.setattr("aotmod.compiler.trace.loops.for_loops.HUGE", 100)
+    close(compile(solve, backend="aten")(torch.ones(2)), solve(torch.ones(2)))

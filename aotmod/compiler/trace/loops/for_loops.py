@@ -60,7 +60,7 @@ def _rolled(r: Recording, loop: Line, items: LazySequence, peel: Peel, collects:
     if frame.f_code.co_flags & inspect.CO_GENERATOR and frame is not r.loops.drained:  # other code runs between steps
         restart_peeled(r, loop)
     operators, is_huge = r.operators, symbolic.hint(items.length) > HUGE
-    peel = peel._replace(head=max(peel.head, is_huge))
+    peel = peel._replace(head=max(peel.head, int(is_huge)))
     yield from map(items.at, range(peel.head))
     if is_huge and r.operators == operators:
         restart_peeled(r, loop)
