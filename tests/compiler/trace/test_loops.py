@@ -226,6 +226,12 @@ def test_a_long_loop_of_a_fixed_length_is_rolled(length, is_rolled):
     assert bool(steps_of(compiled)) == is_rolled
 
 
+def test_a_huge_loop_is_rolled():
+    compiled, rows = compile(lambda rows: torch.stack([row * 2 for row in rows])), torch.randn(300_000, 2)
+    close(compiled(rows), rows * 2)
+    assert counts() == (1, 1) and steps_of(compiled)
+
+
 def test_a_long_range_is_still_a_range():
     def body(self, xs):
         numbers, rows = range(len(xs)), xs.unbind()
