@@ -1,4 +1,6 @@
 import gc
+import signal
+import threading
 import weakref
 
 import pytest
@@ -64,6 +66,14 @@ def no_internal_errors(monkeypatch):
     monkeypatch.setattr(tracer, "_own_error", lambda *args: found.append(own_error(*args)) or found[-1])
     yield found
     assert not any(found)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Gives a timer that presses Ctrl-C. A process that a shell starts in the background would ignore that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

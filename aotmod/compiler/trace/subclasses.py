@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx
 from ...plan.constants import MISSING
 from ...plan.paths import ROOTS, slot_names
 from ...runtime import torch_api as runtime_api
+from ...runtime.call import wrapper_versions
 from ..python import protocols
 from ..python.frames import Unsupported
 from ..torch_api import callees, fakes, fx, schemas
@@ -104,7 +105,10 @@ def field(r: Recording, wrapper: torch.Tensor, name: str, *value: object) -> obj
             getter = r.vm.call(getattr, r.vm.lookup(torch.Tensor, name), "__get__")
             return _ask(r, "__torch_function__", getter, [wrapper], (wrapper,), {})
         r.asked_requires_grad |= name == "requires_grad"
-        return _natively(r, getattr, name, (wrapper, name), {})
+        result = _natively(r, getattr, name, (wrapper, name), {})
+        if name == "data":  # which has a version counter of its own
+            r.subclasses.bases.pop(id(result), None)
+        return result
 
 
 def _wrappers_in(r: Recording, *values: Any) -> Tensors:
@@ -241,9 +245,15 @@ def _operator(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict
         r.refuse("runs in C++")
     if torch.Tag.inplace_view in op.tags:
         r.refuse("changes its shape in place")
-    if r.subclasses.is_saved and fx.updated_arguments(op) and _wrappers_in(r, args[:1], kwargs.get("out")):
-        r.refuse("updates it while a backward may read it")  # eager would tell by its version
-    dispatch = functools.partial(_ask, r, "__torch_dispatch__", named, wrappers, args, kwargs)
+    if fx.updated_arguments(op):
+        _update(r, _wrappers_in(r, args[:1], kwargs.get("out")))
+
+    def dispatch() -> object:
+        result = _ask(r, "__torch_dispatch__", named, wrappers, args, kwargs)
+        for base in r.subclasses.bases_among(args[:1]).values() if op.is_view else ():
+            r.subclasses.bases.update((id(view), base) for view in _wrappers_in(r, result))
+        return result
+
     if not torch.is_grad_enabled():
         return dispatch()
     if not any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
@@ -252,6 +262,12 @@ def _operator(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict
     if fx.updated_arguments(op) or any(wrapper.requires_grad for wrapper in wrappers):
         r.refuse(f"is given to {op} with a gradient")
     return _differentiated(r, op, args, kwargs)
+
+
+def _update(r: Recording, wrappers: Tensors) -> None:
+    if wrappers and r.subclasses.saved:
+        r.refuse("updates it while a backward may read it")  # eager would tell by its version
+    r.subclasses.updated |= r.subclasses.bases_among(wrappers)
 
 
 def _differentiated(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -269,7 +285,7 @@ def _differentiated(r: Recording, op: fx.Operator, args: tuple[Any, ...], kwargs
 
         results.append(dispatcher.run(op, copies[0], copies[1], True, pack))
         outputs = list(tensors_in(results))
-        r.subclasses.is_saved |= bool(_wrappers_in(r, dispatcher.original(saved)))
+        r.subclasses.saved |= r.subclasses.bases_among(dispatcher.original(saved))
         context.save_for_backward(*(t for t in dispatcher.original(saved) if id(t) not in r.subclasses.wrappers))
         context.mark_non_differentiable(*dispatcher.original([copy for copy in outputs if not copy.requires_grad]))
         return dispatcher.original(outputs)
@@ -326,6 +342,8 @@ def _without_function(r: Recording, function: object, _: object, args: Any = (),
 HANDLERS: dict[int, Callable[..., object]] = {
     id(runtime_api.make_wrapper): make,
     id(torch.Tensor.storage_offset): _storage_offset,
+    id(wrapper_versions.bump): _update,
+    id(wrapper_versions.watch): lambda r, _, wrappers: r.subclasses.saved.update(r.subclasses.bases_among(wrappers)),
     id(callees.CORRECT_ALIASING): _with_aliasing,
     id(callees.NO_TORCH_FUNCTION): _without_function,
 }

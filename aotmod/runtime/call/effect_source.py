@@ -14,7 +14,7 @@ from ...plan.recipes import Construct, Effect, Recipe
 from .. import torch_api
 from ..run.layout import share, view_of
 from ..source import as_tuple, identifier
-from . import output
+from . import output, wrapper_versions
 from .guard_source import GuardWriter
 
 
@@ -58,7 +58,7 @@ HELPERS |= {
     "text": output.text,
     "with_freed_graph": torch_api.with_freed_graph,
 }
-HELPERS["make_wrapper"] = torch_api.make_wrapper
+HELPERS |= {"make_wrapper": torch_api.make_wrapper, "bump": wrapper_versions.bump, "watch": wrapper_versions.watch}
 
 # {0} is the object written to. The rest are the effect's values.
 _EFFECTS = {
@@ -70,6 +70,8 @@ _EFFECTS = {
     "fill": "fill({0}, {1})",
     "say": "say({0}, {1}, {2}, {3}, {4})",
     "copy": "{0}.copy_({1})",
+    "bump": "bump({0})",
+    "watch": "watch({0}, {1})",
 }
 # {0}, {1} and so on are the source of each of the recipe's parts, and {all} is all of them.
 _CONSTRUCTS = {

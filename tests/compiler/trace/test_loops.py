@@ -3,8 +3,6 @@
 import copy
 import functools
 import gc
-import signal
-import threading
 import time
 import warnings
 
@@ -479,7 +477,7 @@ def test_a_gru_needs_no_build_for_a_long_sequence():
     assert counts() == (1, 1) and is_fused(compiled)
 
 
-def test_ctrl_c_ends_a_long_loop(hit_path):
+def test_ctrl_c_ends_a_long_loop(hit_path, ctrl_c):
     def solve(x, steps):
         for _ in range(steps):
             x = (x @ weight).tanh()
@@ -489,10 +487,9 @@ def test_ctrl_c_ends_a_long_loop(hit_path):
     for steps in (39, 40):  # the second makes it a symbol, so that the signal meets the loop and not a trace
         close(compiled(x, steps), solve(x, steps), 1e-2)
     gc.collect()  # Python drops a KeyboardInterrupt that meets a `__del__`
-    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
     start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
-        timer.start()
+        ctrl_c.start()
         compiled(x, 100_000)  # which would take half a minute
     assert time.process_time() - start < 8
     assert counts() == (2, 2)

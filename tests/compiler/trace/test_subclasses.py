@@ -291,3 +291,34 @@ def test_a_wrapper_that_would_carry_a_gradient_runs_eagerly():
     plain, x = nn.Linear(8, 8), two(5, 8)
     with pytest.warns(aotmod.EagerFallbackWarning, match="TwoTensor"):
         assert lenient(plain, backend="aten")(x).grad_fn.name() == plain(x).grad_fn.name()
+
+
+@pytest.mark.parametrize("cls", [Scaled, Watching])
+@pytest.mark.parametrize("depth", [1, 5])
+@pytest.mark.parametrize("compiles_update", [False, True])
+def test_a_backward_raises_after_a_weight_that_it_reads_was_updated(cls, depth, compiles_update, backend):
+    def update(weight):
+        weight.t().mul_(2)
+
+    plain, x = stack(depth, cls), torch.randn(2, 8, requires_grad=True)
+    model, update = compile(plain, backend=backend), compile(update, backend=backend) if compiles_update else update
+    for run in (plain, model, model):
+        run(x).sum().backward()
+        loss = run(x).sum()
+        update(plain[-1][0].weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert counts()[0] == 1 + compiles_update
+
+
+def test_updates_that_eager_does_not_count_leave_a_backward_alone():
+    def step(x, weight, other):
+        other.mul_(2)
+        weight.data.mul_(1)
+        return F.linear(x, weight)
+
+    compiled, x, weight, other = compile(step), torch.randn(2, 8, requires_grad=True), scaled(8, 8), scaled(8, 8)
+    losses = [run(x, weight, other).sum() for run in (step, compiled, compiled)]
+    assert (weight._version, other._version) == (0, 3)
+    gradients = [torch.autograd.grad(loss, x) for loss in losses]
+    close(gradients[2], gradients[0])

@@ -2,8 +2,6 @@
 
 import copy
 import itertools
-import signal
-import threading
 import warnings
 
 import pytest
@@ -379,7 +377,7 @@ def test_a_loop_is_stored(cache):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_ctrl_c_ends_an_endless_loop(hit_path, training):
+def test_ctrl_c_ends_an_endless_loop(hit_path, ctrl_c, training):
     def count(x, step):
         while x.sum() < 10:
             x = x + step
@@ -387,9 +385,8 @@ def test_ctrl_c_ends_an_endless_loop(hit_path, training):
 
     compiled, x = compile(count), torch.zeros(2, requires_grad=training)
     close(compiled(x, torch.ones(2)), count(x, torch.ones(2)))
-    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
     with collector_paused(), pytest.raises(KeyboardInterrupt):  # Python ignores an error in a weakref's callback
-        timer.start()
+        ctrl_c.start()
         compiled(x, torch.zeros(2))
     assert counts() == (1, 1)
 

@@ -81,6 +81,8 @@ class CustomCall:
             self.r.autograd.forwards -= 1
         own, wrappers = vars(self._context), self.r.subclasses.wrappers
         self._saved = list(own.get("to_save", ()))
+        if self._is_tracked:
+            self.r.subclasses.saved |= self.r.subclasses.bases_among(self._saved)
         names = "to_save", "dirty_tensors", "non_differentiable"
         self._marks: list[Any] = [
             [None if id(each) in wrappers else each for each in own.get(name, ())] for name in names

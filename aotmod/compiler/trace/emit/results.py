@@ -37,6 +37,15 @@ class Results:
         said = [self._effect("say", self._recipe(where), *values) for where, *values in r.overlay.said]
         self.result = self._recipe(result)
         self.effects += said + writes  # after the effects that fill the new objects
+        if updated := self._reachable(r.subclasses.updated):
+            self.effects.append(self._effect("bump", self._recipe(updated)))
+        tracked = tuple(tensor for tensor in self.tensors if tensor.requires_grad and r.read_of(tensor) is None)
+        if tracked and (saved := self._reachable(r.subclasses.saved)):
+            self.effects.append(self._effect("watch", self._recipe(tracked), saved))
+
+    def _reachable(self, wrappers: dict[int, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Return those of the wrappers that the caller has, or gets."""
+        return tuple(each for key, each in wrappers.items() if key in self._recipes or self.r.read_of(each) is not None)
 
     def _effect(self, action: str, target: Recipe, *values: object) -> Effect:
         return Effect(action, target, list(map(self._recipe, values)))

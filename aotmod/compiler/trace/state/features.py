@@ -1,6 +1,6 @@
 """Holds what each feature of the tracer keeps during one attempt. Each class names the code that may change it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -152,8 +152,14 @@ class SubclassState:
     wrappers: dict[int, Wrapper] = field(default_factory=dict)  # by the id of the fake tensor
     inputs: dict[int, Input] = field(default_factory=dict)  # the wrappers from outside, by read
     disabled: int = 0  # how many blocks have turned `__torch_function__` off
-    is_saved: bool = False  # whether a backward will read a wrapper
+    bases: dict[int, torch.Tensor] = field(default_factory=dict)  # by a view's id: whose version counter it shares
+    saved: dict[int, torch.Tensor] = field(default_factory=dict)  # the bases that a backward will read, by id
+    updated: dict[int, torch.Tensor] = field(default_factory=dict)  # the bases that are updated in place, by id
     blame: Blame | None = None
+
+    def bases_among(self, values: Iterable[object]) -> dict[int, torch.Tensor]:
+        found = (self.bases.get(id(each), self.wrappers[id(each)].fake) for each in values if id(each) in self.wrappers)
+        return {id(base): base for base in found}
 
 
 @dataclass
