@@ -93,6 +93,9 @@ class Host:
     def is_proxy(self, value: object) -> bool:
         return False
 
+    def before_telling_apart(self, left: object, right: object) -> None:
+        """Hear that ``is`` is about to be false for two objects, either of which may only stand for eager's."""
+
     def printable(self, value: object) -> object:
         """Return a symbol that formats as the value would, if there is one, or else the value."""
         return value

@@ -87,9 +87,6 @@ class Instructions:
         self.vm.host.collect(made, item)
 
     def identical(self, left: Any, right: Any, negated: int) -> bool:
-        is_unknown = any(self.vm.host.printable(each) is not each for each in (left, right))
-        if is_unknown and left is not right and self.vm.class_of(left) is self.vm.class_of(right):
-            self.vm.refuse("asks whether a foreign call has returned a new object", "Copy it in either case.")
         return self.vm.outside.are_same(left, right) is not bool(negated)
 
     def contains(self, item: Any, container: Any, negated: int) -> bool:

@@ -115,6 +115,8 @@ class Outside:
 
     def are_same(self, left: Any, right: Any) -> bool:
         """Evaluate ``is``. A tuple or a symbol may be a copy, so its identity is guarded only when the code asks."""
+        if left is not right:
+            self.host.before_telling_apart(left, right)
         if left is not right and any(map(self.host.is_symbol, (left, right))):
             return self.class_of(left) is self.class_of(right) and bool(left == right)  # as for small ints
         pairs = [(a, b) for a in self._tuples.get(id(left), ()) for b in self._tuples.get(id(right), ()) if a != b]

@@ -22,6 +22,7 @@ from .autograd import leaves
 from .foreign import arrays, draws
 from .foreign.calls import Foreign
 from .loops import for_loops, lazy_sequences, while_loops
+from .loops.iterations import restart_peeled
 from .ops import operators
 from .regional import RegionalTracer, TraceChild
 from .state import inputs, scalars
@@ -145,6 +146,14 @@ class TensorHost(Host):
         if type(number) is Text and number.maker == GIVEN:
             return self.r.vm.reads.values[number.args[0]]
         return self.specialise(number) if type(number) is Text else scalars.value_of(number)
+
+    def before_telling_apart(self, left: object, right: object) -> None:
+        r = self.r
+        for each in left, right:
+            if type(each) is Foreign and r.vm.class_of(left) is r.vm.class_of(right):
+                r.refuse("asks whether a foreign call has returned a new object", "Copy it in either case.")
+            if id(each) in r.loops.rows and self.is_proxy(left) and self.is_proxy(right):
+                restart_peeled(r, r.loops.rows[id(each)][1])
 
     def printable(self, value: object) -> object:
         return value.slot if type(value) is Foreign else value

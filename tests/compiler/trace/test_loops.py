@@ -525,6 +525,17 @@ def test_a_loss_depends_on_an_item_of_a_loops_list(keep, inside, index):
     close(finish(*lenient(function, backend="aten")(*inputs)), finish(*function(*inputs)))
 
 
+@pytest.mark.parametrize("keep", [_kept_by_for, _kept_by_while])
+@pytest.mark.parametrize("ask", [lambda kept: kept[2] is kept[2], lambda kept: kept[-1] is kept[len(kept) - 1]])
+def test_an_item_of_a_loops_list_is_itself(keep, ask):
+    def function(x, weight):
+        kept = keep(x, weight)
+        return torch.stack(kept).sum(), ask(kept)
+
+    inputs = torch.ones(4), torch.tensor(0.9)
+    close(compile(function, backend="aten")(*inputs), function(*inputs))
+
+
 def test_a_loop_too_long_to_index_unseen_is_rolled(monkeypatch):
     def solve(x):
         for _ in range(3000):  # too many to unroll

@@ -20,6 +20,7 @@ from ...python.texts import resolved
 from ..data_dependent import value_reads
 from ..state.recording import Recording
 from ..state.scalars import Scalar, value_of
+from ..state.segments import PendingLink
 
 MAX_BYTES = 1 << 16  # of an array that is written into a link's source
 
@@ -79,6 +80,9 @@ class Source(value_reads.Source):
         if kind.__module__ == "numpy.dtypes" and value.fields is None:
             return f"module('numpy').dtype({value.str!r})"
         return super().of(r.overlay.current(value) if kind is list else value)
+
+    def pending(self, r: Recording, operation: str, expression: str, results: Sequence[object] = ()) -> PendingLink:
+        return super().pending(r, operation, expression, results)._replace(is_foreign=True)
 
     def call(self, function: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         try:

@@ -1,7 +1,6 @@
 """A cut holds the state of a loop at the first read of a round. Two cuts tell whether that round can be repeated."""
 
 import operator
-import re
 import types
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -19,8 +18,6 @@ from ..state.unbacked import Unbacked
 from .histories import History
 from .liveness import dead_variables
 from .loop_state import Snapshot
-
-_FOREIGN = re.compile(r"\b(module|own|outlined|from_numpy)\(")  # in the source of a link
 
 Pairs = list[tuple[Any, Any]]  # (old, new)
 
@@ -108,8 +105,8 @@ class Cut(Snapshot):
         """Tell whether the round since gets nothing from the one before but its carry, and leaves only the next."""
         r, scalars, since = self._r, self._r.shapes.scalars, self.progress
         flow, olds = flow_of(items := r.segments.list[since.items :]), {id(old) for old, _ in carry}
-        sources = (item.source for item in items if isinstance(item, PendingLink))
-        if any(_FOREIGN.search(source) or (source and "torch" in r.values.generators) for source in sources):
+        links = (item for item in items if isinstance(item, PendingLink))
+        if any(link.is_foreign or (link.source and "torch" in r.values.generators) for link in links):
             return False  # a link draws, which an unfinished round could not undo, or makes an array
         if self.answers != later.answers or flow.free.keys() & self._made.difference(map(id, self.tensors)):
             return False

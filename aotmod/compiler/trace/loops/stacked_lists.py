@@ -105,8 +105,11 @@ class StackedList:
 
     def row(self, at: object) -> torch.Tensor:
         if is_loop_index(at):
-            return at.induction.iteration.read(self.rows(), 0, at)
-        return self.r.operate(torch.select, self.rows(), 0, at)
+            row = at.induction.iteration.read(self.rows(), 0, at)
+        else:
+            row = self.r.operate(torch.select, self.rows(), 0, at)
+        self.r.loops.rows[id(row)] = row, self.loop
+        return row
 
     def _tensors(self) -> Tensors:
         tensors = [item.stacked if type(item) is Rows else item for item in self.items]

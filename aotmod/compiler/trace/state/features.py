@@ -121,6 +121,7 @@ class LoopState:
     bodies: list[dict[str, Graph]] = field(default_factory=list)  # the graphs of each loop operator
     lists: dict[int, Any] = field(default_factory=dict)  # the StackedList of each list that a loop adds to
     stale: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # made inside an iteration
+    rows: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # copies that stand for a list's items
     picked: list[tuple[torch.Tensor, int, Line]] = field(default_factory=list)  # a list's rows, with their indices
     targets: list[torch.Tensor] = field(default_factory=list)  # whose gradients `autograd.grad` has been asked for
     finals: dict[int, tuple[torch.Tensor, Line]] = field(default_factory=dict)  # carries that results may stem from

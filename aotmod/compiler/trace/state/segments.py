@@ -31,6 +31,7 @@ class PendingLink(NamedTuple):
     place: Place | None = None
     creates_graph: bool = False
     edge: LoopEdge | None = None
+    is_foreign: bool = False  # it may draw, read a clock or make an array
 
 
 @dataclass
