@@ -119,6 +119,9 @@ def _fallback(attempt: Attempt, failure: BaseException) -> Fallback:
         text = next((arg for arg in failure.args if type(arg) is str), "")  # the user's may be a deferred `Text`
         if underived := _NO_DERIVATIVE.match(text):  # eager would raise only in a backward
             cause, repair = f"calls {underived[1]}, which has no derivative", "Call it under torch.no_grad()."
+        elif (real := attempt.r.values.real) and real.error is failure:
+            cause = f"failed for the values that it was traced with ({type(failure).__name__})"
+            repair = "Make the first call of each branch with values that raise nothing."
         fallback = attempt.r.frames.fallback(cause, repair, place, failure)
     if (blame := attempt.r.subclasses.blame) and blame.failure is failure:
         cause = f"uses {blame.wrapper}, whose code {fallback.cause}"

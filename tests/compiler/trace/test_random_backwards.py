@@ -116,7 +116,7 @@ def play(model, call, seed):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AOTMOD_TEST_PROGRAMS", 40))))
+@pytest.mark.parametrize("seed", sorted({1555, *range(int(os.environ.get("AOTMOD_TEST_PROGRAMS", 40)))}))
 def test_a_program_is_eagers_to_its_caller(seed):
     eager, source = make_model(random.Random(seed))
     model = copy.deepcopy(eager)

@@ -95,6 +95,7 @@ def running(r: Recording) -> Iterator[None]:
         cause = "reads a value after a custom operator, which a trace must not run"
         r.refuse(cause, "Compile the code before that line and the code after it apart.")
     except Exception as error:
+        r.values.real.error = error
         r.frames.abort(error)
 
 

@@ -82,6 +82,7 @@ class RealTensors:
     done: int = 0  # segments and links
     bound: set[int | str] = field(default_factory=set)  # the inputs that it has
     shared: set[int | str] = field(default_factory=set)  # those of them that it has not copied
+    error: Exception | None = None  # what an operator has raised for their values
 
 
 class BorrowedArray(NamedTuple):
