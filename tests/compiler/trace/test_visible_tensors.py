@@ -287,3 +287,16 @@ def test_a_custom_forward_may_use_no_grad():
 
     same_training(compile(lambda x: Doubled.apply(x), backend="aten"), Doubled.apply, torch.ones(2, requires_grad=True))
     assert counts() == (1, 1)
+
+
+@pytest.mark.parametrize("computes_late", [False, True])
+def test_a_tensor_is_filled_in_parts_after_a_visible_one(computes_late):
+    def function(x, weight):
+        first = (x @ weight).tanh()
+        second, third = first.sin(), first @ weight
+        whole = third.new_empty(2, 8)
+        whole[..., :2, :4].copy_(third.exp() if computes_late else third)
+        whole[..., 4:] = second
+        return first, second, whole.cos().sum()
+
+    same_with_a_hook(function, torch.randn(2, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True))

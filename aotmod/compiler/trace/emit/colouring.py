@@ -157,14 +157,30 @@ class _Colours:
     def split(self, segment: Segment) -> list[Segment]:
         if not self.is_mixed(segment.entries):
             return [segment]
-        groups, current = [list[Entry]()], 0
-        for is_barrier, run in itertools.groupby(segment.entries, lambda entry: entry.marks.is_barrier):
+        groups, current, targets = [list[Entry]()], 0, self._targets(segment.entries)
+        stays = lambda entry: entry.marks.is_barrier or id(entry) in targets
+        for is_barrier, run in itertools.groupby(segment.entries, stays):
             for entry in run if is_barrier else self._by_colour(list(run), current):
-                if (colour := self._of(entry)) and current and colour != current:
+                if (colour := targets.get(id(entry)) or self._of(entry)) and current and colour != current:
                     groups.append([])
                 groups[-1].append(entry)
                 current = colour or current
         return list(self._segments(segment, groups))
+
+    def _targets(self, entries: list[Entry]) -> dict[int, int]:
+        """Map the id of each colourless entry that makes a view for an update to that update's colour.
+
+        The two stay together, since a segment cannot take both a view that it updates and the view's base.
+        """
+        wanted, found = dict[int, int](), dict[int, int]()
+        for entry in reversed(entries):
+            if colour := self._of(entry):
+                operands = tensors_in((entry.args, entry.kwargs)) if entry.marks.updates else ()
+                wanted |= {id(t): colour for t in operands if storage_id(t) in entry.marks.updates}
+            elif views := [t for t in entry.results if id(t) in wanted and fakes.base_of(t) is not None]:
+                found[id(entry)] = wanted[id(views[0])]
+                wanted |= dict.fromkeys(map(id, tensors_in(entry.args)), found[id(entry)])
+        return found
 
     def _by_colour(self, entries: list[Entry], current: int) -> Iterable[Entry]:
         """Order the entries so that the colour seldom changes. Each still follows those whose results it takes."""
