@@ -13,7 +13,8 @@ def examples(page, needs=""):
 
 
 def stats_after(code, folder):
-    prelude = "import warnings, aotmod; warnings.simplefilter('error', aotmod.EagerFallbackWarning)"
+    prelude = "import warnings, torch, aotmod; warnings.simplefilter('error', aotmod.EagerFallbackWarning)"
+    prelude += "; torch.manual_seed(0)"  # a random model may end its text at the first token
     (folder / "example.py").write_text(f"{prelude}\n{code}")
     return run_python("import json, aotmod, example; print(json.dumps(vars(aotmod.stats())))", folder)
 
