@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rig
+from helpers import compile, is_fused
 
 CHUNK = 1 << 20
 
@@ -35,3 +36,9 @@ def test_a_spread_of_floats_is_within_four_units(function, cpu):
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.erf])
 def test_every_float_is_within_four_units(function):
     assert worst_units(function, rig.target.host(), 1) < 4
+
+
+def test_tanh_is_right_in_its_last_bit_where_it_saturates():
+    x, compiled = torch.linspace(4, 12, 10_001), compile(lambda x: x.tanh())
+    errors = (compiled(x).double() - x.double().tanh()).abs()
+    assert errors.max() < 0.51 * 2**-24 and is_fused(compiled)

@@ -15,12 +15,9 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2 = 0.693359375, -2.12194440e-4  # in two parts, the first of which any exponent multiplies exactly
 _EXP = 1, 1, 0.499999934, 0.166665205, 0.0416683899, 0.00836873558, 0.00138145597  # within ln(2) / 2 of zero
 
+_TANH = 1, -0.333332819, 0.13331442, -0.0537396962, 0.0206390223, -0.00570491085  # in x * x, below 0.625
+
 # x * P(x * x) / Q(x * x), and the x from which the function is 1
-_TANH = (
-    (1, 0.133797194, 3.49403624e-3, 2.05835075e-5, 1.33191055e-8),
-    (1, 0.467130346, 0.0258710797, 3.28309553e-4, 7.76203377e-7),
-    9.02,
-)
 _ERF = (
     (1.12837915, 0.190406996, 0.0527487992, 3.76564132e-3, 2.84883556e-4, 2.05008689e-6),
     (1, 0.502076548, 0.114109336, 0.0149692651, 1.16254195e-3, 3.80917545e-5),
@@ -63,18 +60,22 @@ def softmax_weight(x: Value) -> Value:
     return select(x < -87.0, 0.0, near_one * _two_to(power))
 
 
-def _saturating(x: Value, above: Sequence[float], below: Sequence[float], limit: float) -> Value:
-    square = x * x
-    ratio = smaller(1.0, larger(-1.0, x * _polynomial(square, above) / _polynomial(square, below)))
-    return select(square >= limit * limit, values.intrinsic("copysign", 1.0, x), ratio)
-
-
 def tanh(x: Value) -> Value:
-    return _saturating(x, *_TANH) if x.kind == "float" else library("tanh", x, error="u35")
+    """Away from zero, compute the distance from 1, on which ``1 - tanh(x) ** 2`` depends in every bit."""
+    if x.kind != "float":
+        return library("tanh", x, error="u35")
+    size = smaller(10.0, values.intrinsic("fabs", x))
+    near_one, power = _reduced(size + size)
+    far = 1.0 - 2.0 / fma(near_one, _two_to(power), 1.0)
+    return values.intrinsic("copysign", select(size < 0.625, size * _polynomial(size * size, _TANH), far), x)
 
 
 def erf(x: Value) -> Value:
-    return _saturating(x, *_ERF) if x.kind == "float" else library("erf", x)
+    if x.kind != "float":
+        return library("erf", x)
+    (above, below, limit), square = _ERF, x * x
+    ratio = smaller(1.0, larger(-1.0, x * _polynomial(square, above) / _polynomial(square, below)))
+    return select(square >= limit * limit, values.intrinsic("copysign", 1.0, x), ratio)
 
 
 def library(name: str, *operands: Value, error: str = "u10") -> Value:

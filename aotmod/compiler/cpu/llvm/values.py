@@ -54,6 +54,9 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         return binary("fdiv", self, other)
 
+    def __rtruediv__(self, other: float) -> Value:
+        return binary("fdiv", other, self)
+
     def __floordiv__(self, other: Operand) -> Value:
         """Divide numbers that are not negative. ``%`` has the same limit."""
         return self if _is(other, 1) else binary("udiv", self, other)
