@@ -87,7 +87,7 @@ def chart(results, path):
     axes["models"].set_title("Whole models, and long attention", fontsize=10)
     axes["models"].legend()
     ordinary = [r for r in results if r.group == "ordinary"]
-    labels = [textwrap.fill(r.title, 12) for r in ordinary]
+    labels = [textwrap.fill(r.title, 9, break_long_words=False) for r in ordinary]
     axes["ordinary"].bar_label(
         axes["ordinary"].bar(labels, [r.targets[0].value for r in ordinary], color="tab:orange"), fmt="%.2f"
     )
