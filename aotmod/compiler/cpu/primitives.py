@@ -78,8 +78,15 @@ class View(NamedTuple):
         return self.rank > 2 and self.stride[1] == 1 and self.size[1] != 1
 
     @property
+    def is_contiguous(self) -> bool:
+        return self._has_strides(dense_strides(self.size))
+
+    @property
     def is_dense_with_channels_last(self) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, channels_last_strides(self.size)))
+        return self._has_strides(channels_last_strides(self.size))
+
+    def _has_strides(self, strides: Sizes) -> bool:
+        return all(n == 1 or a == b for n, a, b in zip(self.size, self.stride, strides))
 
     @property
     def matrix_strides(self) -> Sizes:
@@ -265,7 +272,7 @@ class Transpose(_OnViews):
 class Step(NamedTuple):
     """Gives one operation of an epilogue. ``args`` are earlier steps, of this dtype.
 
-    The step ``sum`` is the product's own element. A load's ``data`` numbers its operand, and a constant's is its hex.
+    A load's ``data`` numbers its operand, or is None for the product's own element. A constant's is its hex.
     """
 
     op: str

@@ -19,7 +19,7 @@ def watch(results: Sequence[torch.Tensor], wrappers: Sequence[torch.Tensor]) -> 
     def check(_: object) -> None:
         with torch_api.without_torch_function():
             now = torch_api.versions_of(counted)[1]
-        for wrapper, version, expected in zip(counted, now, before) if now != before else ():
+        for wrapper, version, expected in zip(counted, now, before):
             if version != expected:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "

@@ -8,7 +8,7 @@ import torch
 
 from ..algebra import Size, divide, floor_divide, hint
 from ..expressions import BYTES, HALVES, apply, where
-from ..primitives import Product, View, dense_strides
+from ..primitives import Product, View
 from .translator import Translator, require, require_same_dtype, rule
 
 _ACTIVATIONS = torch.float32, *HALVES
@@ -41,10 +41,6 @@ def _multiply_bytes(t: Translator, out: View, a: View, b: View) -> None:
         t.write(out, t.read(sums, out.size) - t.read(excess, out.size) * 128)
 
 
-def _is_contiguous(view: View) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(view.size, view.stride, dense_strides(view.size)))
-
-
 @functools.cache
 def _int4_packing() -> tuple[int, bool]:
     """Return how many columns ATen packs in a block here, and whether a byte's two lie half a block apart.
@@ -68,7 +64,8 @@ def _int4_packing() -> tuple[int, bool]:
 def _multiply_by_int4(t: Translator, out: View, a: View, codes: View, group: Any, affine: View) -> None:
     """Multiply by weights of four bits. ``affine`` has a scale and a zero for each group of rows and each column."""
     require_same_dtype(a, affine)
-    require(codes.dtype is torch.uint8 and group in (32, 64, 128, 256) and all(map(_is_contiguous, (a, codes, affine))))
+    require(codes.dtype is torch.uint8 and group in (32, 64, 128, 256))
+    require(all(view.is_contiguous for view in (a, codes, affine)))
     (block, is_apart), columns, depth = _int4_packing(), hint(codes.size[0]), 2 * hint(codes.size[1])
     require(block and all(isinstance(n, int) for n in codes.size))
     require(affine.size == (depth // group, columns, 2) and depth % group == columns % 16 == 0)
