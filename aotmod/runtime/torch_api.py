@@ -372,6 +372,15 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def holders(tensors: Sequence[torch.Tensor], storages: Sequence[int]) -> list[int]:
+    """Count the references to tensors, from Python and from C++, and to the storages with these ``storage_id``."""
+    return [
+        *map(sys.getrefcount, tensors),
+        *map(_C.TensorBase._use_count, tensors),
+        *map(_C._storage_Use_Count, storages),
+    ]
+
+
 def end_allocating_to(device: torch.device, pool: tuple[int, int]) -> None:
     _C._cuda_endAllocateToPool(device.index, pool)
 

@@ -9,9 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import aotmod
-from aotmod.runtime.run.cuda import cuda_graph, inspection, replay
+from aotmod.dispatch import catalog
+from aotmod.runtime.run.cuda import cuda_graph, inspection, lending, replay
 from helpers import close, compile, counts, gradients, is_fused, pair, same_training
 from layers import Block
 
@@ -22,9 +24,16 @@ ROUNDS = 8
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
-    """Has an item for each replay."""
+    """Has, for each replay, the number of tensors that it copied out."""
     seen, real = [], cuda_graph.CudaGraph.replay
-    monkeypatch.setattr(cuda_graph.CudaGraph, "replay", lambda self, inputs: seen.append(0) or real(self, inputs))
+
+    def counted(self, inputs):
+        outputs = real(self, inputs)
+        if outputs is not None:
+            seen.append(len(self._new))
+        return outputs
+
+    monkeypatch.setattr(cuda_graph.CudaGraph, "replay", counted)
     return seen
 
 
@@ -69,6 +78,73 @@ def test_several_forwards_before_their_backwards(replays):
         got, wanted = ([model(x) for x in inputs] for model in (compiled, eager))
         close(gradients(got, compiled, *inputs), gradients(wanted, eager, *inputs), 1e-3)
     assert len(replays) >= 2 * ROUNDS - 3 and not obstacles(compiled)
+
+
+def lent_bytes():
+    gc.collect()
+    return sum(loan.size for loan in lending._loans)
+
+
+def replayers():
+    return [replayer for executable in catalog._executables.values() for replayer in executable.replayers]
+
+
+def warmed_up(module, *size):
+    compiled, eager = pair(module.cuda())
+    for x in [randn(*size, requires_grad=True) for _ in range(ROUNDS + 2)]:
+        close(*(torch.autograd.grad(model(x), [x, *model.parameters()], x) for model in (compiled, eager)), 1e-3)
+    return compiled, eager
+
+
+def test_saved_tensors_are_not_copied_and_go_with_their_layer(replays):
+    compiled, eager = warmed_up(nn.Sequential(Block(), Block(), Block()), 2, 4, 64)
+    assert replays[-6:] == [1, 1, 1, 10, 10, 10] and lent_bytes()
+    borrowers = [each for each in replayers() if isinstance(each, replay.Borrower)]
+    assert borrowers and all(len(each.graphs) == 3 and len(each._moving) <= 2 for each in borrowers)
+    for weight in compiled.parameters():
+        weight.data = weight.data.clone()
+    assert not lent_bytes()
+
+
+@pytest.mark.parametrize("hold", ["graph", "tensors", "views"])
+def test_saved_tensors_are_not_overwritten_while_anything_holds_them(hold):
+    (compiled, eager), x = warmed_up(mlp(), 4, 8), randn(4, 8, requires_grad=True)
+    output = compiled(x)
+    held = [] if hold == "graph" else [t if hold == "tensors" else t[:] for t in output.grad_fn.saved_tensors]
+    before, first = [t.clone() for t in held], torch.autograd.grad(output.sum(), x, retain_graph=hold == "graph")
+    for other in [randn(4, 8, requires_grad=True) for _ in range(ROUNDS)]:
+        same_training(compiled, eager, other)
+    close(held, before, 0)
+    if hold == "graph":
+        close(torch.autograd.grad(output.sum(), x), first)
+
+
+def test_saved_tensors_outlive_their_graph():
+    (compiled, eager), x = warmed_up(mlp(), 4, 8), randn(4, 8, requires_grad=True)
+    output = compiled(x)
+    for replayer in replayers():
+        replayer.graphs.clear()
+    assert not lent_bytes()
+    torch.cuda.empty_cache()
+    litter = [torch.full((1 << 16,), torch.nan, device="cuda") for _ in range(32)]
+    close(gradients(output, compiled, x), gradients(eager(x), eager, x))
+    assert litter[-1].isnan().all()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_borrows_nothing(reentrant, replays):
+    compiled, eager = pair(mlp())
+    for x in [randn(4, 8, requires_grad=True) for _ in range(ROUNDS)]:
+        for model in (compiled, eager):
+            checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+    close(*([weight.grad for weight in model.parameters()] for model in (compiled, eager)))
+    assert replays and not lent_bytes()
+
+
+def test_a_gpu_with_little_room_lends_nothing(replays, monkeypatch):
+    monkeypatch.setattr(lending, "FREE_SHARE", 0)
+    warmed_up(mlp(), 4, 8)
+    assert replays and not lent_bytes()
 
 
 def test_statistics_and_versions_are_updated(replays):

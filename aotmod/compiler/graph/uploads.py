@@ -222,7 +222,8 @@ def take_out_host_work(plan: Plan, computations: dict[str, Computation]) -> None
     saves_on_host = any(c.differentiable and not c.stays_on_gpu() for k, c in computations.items() if k not in splits)
     if splits and not saves_on_host and all(link.operation != LOOP for link in plan.links):
         if not plan.links:  # the host's updates now come ahead of the GPU's work
-            plan.at_risk = plan.mutated_slots()
+            on_host = {len(plan.build_symbols) + place for place in splits[plan.build].host_inputs}
+            plan.at_risk = sorted(on_host.intersection(plan.mutated_slots()))
         plan.links, plan.build = _Rewriter(plan, computations, splits).links(), ""
         used = {link.operation for link in plan.links}
         plan.layers = {key: layers for key, layers in plan.layers.items() if key in used}

@@ -10,7 +10,7 @@ from ...plan.builds import Build, Program
 from ..native import loader
 from . import graphs, inductor_wrapper, loop
 from .autograd import differentiable
-from .cuda.replay import Replayer
+from .cuda.replay import Borrower, Lender, Replayer
 from .derived import Deriver
 from .driver import Driver
 from .graphs import Kernels
@@ -29,8 +29,9 @@ class Executable:
         build, kernels = self.build, {name: make() for name, make in self._programs.items()}
         for name, step in build.steps.items():
             step.loop_step = loop.register_step(name, kernels[name], step.graph, step.guards)
-        self.replayers = _replayers(build, kernels)
-        kernels |= zip(("forward", "backward"), self.replayers)
+        replayers = _replayers(build, kernels)
+        kernels |= zip(("forward", "backward"), replayers)
+        self.replayers = [each for replayer in replayers for each in replayer.with_helper()]
         # Any other code makes ATen calls that autograd and autocast would see.
         self.is_native, self._forward = loader.is_native(kernels["forward"]), kernels["forward"]
         self.run = differentiable(build, kernels, self._derive) if build.computation.differentiable else self._forward
@@ -45,9 +46,11 @@ def _replayers(build: Build, kernels: dict[str, Kernels]) -> list[Replayer]:
     computation = build.computation
     if not (build.makes_kernels and computation.stays_on_gpu()):
         return []
-    device, updated = computation.accelerators()[0], computation.updated
-    forward = Replayer(kernels["forward"], device, computation.random, updated)
-    return [forward, Replayer(kernels["backward"], device, computation.random)] if "backward" in kernels else [forward]
+    device, draws, updated = computation.accelerators()[0], computation.random, computation.updated
+    if "backward" not in kernels:
+        return [Replayer(kernels["forward"], device, draws, updated)]
+    saved = range(computation.output_count, len(build.programs["forward"].graph.outputs))
+    return [Lender(kernels["forward"], device, draws, updated, saved), Borrower(kernels["backward"], device, draws)]
 
 
 def load_programs(build: Build) -> dict[str, Callable[[], Kernels]]:

@@ -1,7 +1,8 @@
 """Captures one run of some kernels as a CUDA graph, and replays it.
 
 A graph holds addresses. Inputs that move are copied in before a replay, and all outputs are copied out after it, so
-nothing in a graph's memory outlives a call. That is why a caller owns what it gets, and why all graphs share one pool.
+nothing in a graph's memory outlives a call. That is why a caller owns what it gets, and why graphs share one pool.
+Only a forward that lends its saved tensors (``lending.py``) has a pool of its own.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import contextlib
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from ....plan.collector import collector_paused
 from ... import torch_api
 from ..graphs import Kernels
 from ..layout import is_dense, memory_of
+from .lending import Loan
+
+Handle = Any  # names one of the allocator's private pools
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 
@@ -39,46 +43,42 @@ class _Pool:
         self.stream = torch.cuda.ExternalStream(stream.value, device)
 
     @contextlib.contextmanager
-    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    def capturing(self, graph: torch.cuda.CUDAGraph, handle: Handle) -> Iterator[None]:
         """Capture the block. The garbage collector is paused: it could destroy another graph, which CUDA forbids."""
         with collector_paused(), torch.cuda.stream(self.stream):
-            self._begin(graph)
+            self._begin(graph, handle)
             try:
                 yield
             finally:
-                self._end(graph)
-        self.first = self.first or graph
+                self._end(graph, handle)
+        if handle == self.handle:
+            self.first = self.first or graph
 
-    def _begin(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _begin(self, graph: torch.cuda.CUDAGraph, handle: Handle) -> None:
         # This sets the tensors through which a replay hands over the generator's state, and earlier replays read them.
         self.stream.wait_stream(torch.cuda.default_stream(self.stream.device))
         with torch.inference_mode(False):
-            graph.capture_begin(self.handle, capture_error_mode="thread_local")
+            graph.capture_begin(handle, capture_error_mode="thread_local")
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end(self, graph: torch.cuda.CUDAGraph, handle: Handle) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
-            self._recover(graph)
+            self._recover(graph, handle)
             raise
         finally:
             torch.cuda.default_stream(self.stream.device).wait_stream(self.stream)
 
-    def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _recover(self, graph: torch.cuda.CUDAGraph, handle: Handle) -> None:
         """Retire this pool, and end the failed capture for torch's allocators and generator, which think it goes on."""
         _failed.append(graph)
         del _pools[self.stream.device]
         with contextlib.suppress(RuntimeError):  # torch 2.14 and later have done this already
-            torch_api.end_allocating_to(self.stream.device, self.handle)
+            torch_api.end_allocating_to(self.stream.device, handle)
         with torch.inference_mode(False):
             (other := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
             torch.zeros(1, device=self.stream.device)  # torch warns about an empty graph
             other.capture_end()
-
-    def holds(self, tensor: torch.Tensor) -> bool:
-        """Tell whether the tensor is in this pool. It is not if the program sends all allocations to its own pool."""
-        segments = torch.cuda.memory_snapshot(self.handle)
-        return any(0 <= tensor.data_ptr() - each["address"] < each["total_size"] for each in segments)
 
 
 class _Copies:
@@ -105,38 +105,59 @@ class _Copies:
 
 
 class CudaGraph:
-    """Captures kernels that have just run on ``inputs`` and given ``outputs``. The ``moving`` inputs are copied in."""
+    """Captures kernels that have just run on ``inputs`` and given ``outputs``. The ``moving`` inputs are copied in.
+
+    The outputs at the ``lent`` positions are not copied out, unless they are views of an input that is read in place.
+    """
 
     def __init__(
-        self, kernels: Kernels, inputs: list[Any], outputs: Sequence[Any], moving: Sequence[int], device: torch.device
+        self,
+        kernels: Kernels,
+        inputs: list[Any],
+        outputs: Sequence[Any],
+        moving: Sequence[int],
+        lent: Container[int],
+        device: torch.device,
     ) -> None:
         self._pool = pool = _pools[device] = _pools.get(device) or _Pool(device)
-        self._graph, self._device = torch.cuda.CUDAGraph(), device
-        with pool.lock, pool.capturing(self._graph):
+        self._graph, handle = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle() if lent else pool.handle
+        self.watches: list[object] = []  # weak references whose callbacks end with this graph
+        with pool.lock, pool.capturing(self._graph, handle):
             probe = torch.empty(1, device=device)
             given = [_captured_input(each, place in moving) for place, each in enumerate(inputs)]
             results = kernels(list(given))
-        if not pool.holds(probe):
+        blocks = [
+            range(each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot(handle)
+        ]
+        in_pool = lambda tensor: any(tensor.data_ptr() in block for block in blocks)
+        if not in_pool(probe):
             raise RuntimeError("the program has chosen a memory pool of its own")
 
-        # Each output is an input, an earlier output, what it was in the run before, or else a new tensor.
+        # Each output is an input, an earlier output, what it was in the run before, lent, or else a new tensor.
         self._constants = [None if getattr(output, "is_cuda", False) else output for output in outputs]
         self._new: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._repeated: list[tuple[int, bool, int]] = []
-        known = {id(each): (True, place) for place, each in enumerate(given)}
+        known, kept = {id(each): (True, place) for place, each in enumerate(given)}, {}
         for place, result in enumerate(results):
             if getattr(outputs[place], "is_cuda", False) and id(result) in known:
                 self._repeated.append((place, *known[id(result)]))
             elif getattr(outputs[place], "is_cuda", False):
-                self._new.append((place, tuple(result.shape), result.stride(), result.dtype))
                 known[id(result)] = False, place
+                if place in lent and in_pool(result):
+                    kept[place] = result
+                else:
+                    self._new.append((place, tuple(result.shape), result.stride(), result.dtype))
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = _Copies({place: given[place] for place in moving})
             self._outputs = _Copies({place: results[place] for place, *_ in self._new})
+            self._loan = Loan(kept, sum(map(len, blocks))) if lent else None
 
-    def replay(self, inputs: list[Any]) -> list[Any]:
+    def replay(self, inputs: list[Any]) -> list[Any] | None:
+        """Return the outputs, or None if the saved tensors of the last replay are still lent out."""
         outputs = self._constants.copy()
         with self._pool.lock, torch_api.below_autograd():
+            if self._loan and not self._loan.lend(outputs):
+                return None
             self._inputs.copy(inputs, inward=True)
             self._graph.replay()
             for place, size, stride, dtype in self._new:

@@ -15,6 +15,7 @@ from ....plan.errors import log
 from ... import torch_api
 from ..graphs import Kernels
 from ..layout import addresses, span
+from . import lending
 from .cuda_graph import CudaGraph
 from .inspection import Inspection
 
@@ -40,6 +41,8 @@ class Replayer:
     def __init__(
         self, kernels: Kernels, device: str, draws: bool, updated: Collection[int] = (), bumped: Sequence[int] = ()
     ) -> None:
+        self._lent = range(0)  # the positions of the outputs that a graph may lend
+        self._copying = kernels  # takes the calls that cannot lend or borrow
         self._kernels, self._device, self._draws = kernels, torch.device(device), draws
         self._index, self._updated, self._bumped = self._device.index, updated, bumped
         self.graphs: dict[object, CudaGraph] = {}
@@ -52,6 +55,9 @@ class Replayer:
         self._last: dict[object, tuple[int, ...]] = {}  # the addresses of the last call with each set of anchors
         self._seen: dict[object, tuple[float, float]] = {}  # for each key, the calls so far and the quickest
 
+    def with_helper(self) -> list["Replayer"]:
+        return [self, self._copying] if isinstance(self._copying, Replayer) else [self]
+
     def __call__(self, inputs: list[torch.Tensor | int]) -> Sequence[Any]:
         """Replay a graph if there is one. Only the default stream is served, on which nobody can be capturing."""
         if self.obstacle or torch_api.stream_in_use(self._index) or torch_api.dispatch_mode_count():
@@ -60,7 +66,8 @@ class Replayer:
         graph = self.graphs.get((self._still(places), torch_api.kernel_choices()))
         if graph is None or torch_api.current_gpu() != self._index:
             return self._without_graph(inputs, places)
-        outputs = graph.replay(inputs)
+        if (outputs := graph.replay(inputs)) is None:
+            return self._copying(inputs)
         if self._bumped:
             torch_api.bump_versions([inputs[place] for place in self._bumped])
         return outputs
@@ -87,10 +94,10 @@ class Replayer:
         return outputs
 
     def _note_moves(self, inputs: Sequence[object], places: tuple[int, ...]) -> None:
-        """Note the inputs that have moved, to be copied in. Sizes, parameters and updated inputs key the graphs."""
+        """Note the inputs that have moved, to be copied in. Sizes, weights, updated and lent inputs key the graphs."""
         if self._free is None:
-            kinds = enumerate(map(type, inputs))
-            self._free = [place for place, kind in kinds if kind is torch.Tensor and place not in self._updated]
+            plain = (place for place, each in enumerate(inputs) if type(each) is torch.Tensor)
+            self._free = [at for at in plain if at not in self._updated and places[at] not in lending.addresses]
             self._anchors = _all_but(self._free, len(inputs))
         last, self._last[self._anchors(places)] = self._last.get(self._anchors(places), places), places
         if moved := {place for place in self._free if places[place] != last[place]}.difference(self._moving):
@@ -119,17 +126,51 @@ class Replayer:
         seconds = min(quickest, time.perf_counter() - start)
         allocated = torch_api.bytes_ever_allocated(self._index) - before
         moving = [place for place in self._moving if kept[place].is_cuda]
-        made = [each for each in outputs if torch.is_tensor(each) and not any(each is given for given in kept)]
+        lent = self._lent if self._lent and lending.may_lend() and lending.has_room(allocated, self._device) else ()
+        unlent = (each for place, each in enumerate(outputs) if place not in lent)
+        made = [each for each in unlent if torch.is_tensor(each) and not any(each is given for given in kept)]
         if not _gains(seconds, allocated, [*(kept[place] for place in moving), *made], self._device):
             return outputs
         if len(self.graphs) >= MAX_GRAPHS:
             self.graphs, self._seen, self._calls_needed = {}, {}, 2 * self._calls_needed
         try:
-            self.graphs[key] = CudaGraph(self._kernels, kept, outputs, moving, self._device)
+            self.graphs[key] = CudaGraph(self._kernels, kept, outputs, moving, lent, self._device)
+            self._tie_to_weights(key, kept if lent else ())
         except (RuntimeError, OSError) as error:  # such as too little memory
             log.info("kernels could not be captured", exc_info=True)
             self.obstacle = f"a capture failed ({str(error).splitlines()[0]})"
         return outputs
+
+    def _tie_to_weights(self, key: object, inputs: Sequence[Any]) -> None:
+        """Free a graph's loan with its layer. ``swap_tensors`` would refuse a weak reference to a parameter itself."""
+        replayer = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if alive := replayer():
+                alive.graphs.pop(key, None)
+                alive._seen.pop(key, None)
+
+        weights = (each.untyped_storage() for each in inputs if type(each) is torch.nn.Parameter)
+        self.graphs[key].watches += (weakref.ref(weight, forget) for weight in weights)
+
+
+class Lender(Replayer):
+    """Replays a forward, whose outputs at the ``saved`` positions are for its backward alone."""
+
+    def __init__(self, kernels: Kernels, device: str, draws: bool, updated: Collection[int], saved: range) -> None:
+        super().__init__(kernels, device, draws, updated)
+        self._lent, self._copying = saved, Replayer(kernels, device, draws, updated)
+
+
+class Borrower(Replayer):
+    """Replays a backward on lent tensors, which it reads in place."""
+
+    def __init__(self, kernels: Kernels, device: str, draws: bool) -> None:
+        super().__init__(kernels, device, draws)
+        self._copying = Replayer(kernels, device, draws)
+
+    def _without_graph(self, inputs: list[torch.Tensor | int], places: tuple[int, ...]) -> Sequence[Any]:
+        return self._copying(inputs) if lending.addresses.isdisjoint(places) else super()._without_graph(inputs, places)
 
 
 def _all_but(skipped: Collection[int], count: int) -> Callable[[tuple[int, ...]], object]:
