@@ -249,13 +249,16 @@ class _OnViews:
     def reads(self) -> set[Buffer]:
         return {view.buffer for view in self.views[len(self.results) :]}
 
-    def renamed(self, rename: Callable[[Buffer], Buffer]) -> Any:
-        def change(value: Any) -> Any:
+    def mapped(self, change: Callable[[View], View]) -> Any:
+        def changed(value: Any) -> Any:
             if isinstance(value, View):
-                return value._replace(buffer=rename(value.buffer))
-            return list(map(change, value)) if type(value) is list else value
+                return change(value)
+            return list(map(changed, value)) if type(value) is list else value
 
-        return dataclasses.replace(self, **{name: change(value) for name, value in vars(self).items()})
+        return dataclasses.replace(self, **{name: changed(value) for name, value in vars(self).items()})
+
+    def renamed(self, rename: Callable[[Buffer], Buffer]) -> Any:
+        return self.mapped(lambda view: view._replace(buffer=rename(view.buffer)))
 
 
 @dataclass(eq=False)

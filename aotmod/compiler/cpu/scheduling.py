@@ -8,6 +8,7 @@ from ...plan.builds import Instruction, Layout, Schedule
 from ...plan.ir import Graph
 from ...runtime.native.target import Target
 from .algebra import Size, hint
+from .bands import in_bands
 from .fusion import fuse
 from .llvm import control, objects
 from .llvm.attention import emit_attention
@@ -43,6 +44,7 @@ def lower(
     outputs = [view.buffer for view in translation.outputs if view]
     fused = fuse(translation.primitives, set(outputs), target.vector_bytes // 4)
     if not shared:
+        fused = in_bands(fused, set(outputs))
         _name_upcoming_weights(fused, translation.inputs)
     prologue = _hoisted(fused, translation.invariant, set(outputs))
     rest = [each for each in fused if each not in prologue]
