@@ -1,5 +1,7 @@
 // Pools the memory of small tensors. torch asks for 64-byte alignment, for which glibc skips its per-thread cache,
 // and that would cost a tenth of a small call.
+#include <sys/mman.h>
+
 namespace aotmod {
 
 // Block sizes go up to 64 KB. Past 256 bytes, each is at most a quarter larger than the one before.
@@ -38,11 +40,21 @@ class BlockPool {
   }
 };
 
+// glibc maps a block of 32 MB afresh each time, and with small pages its faults cost more than most kernels do.
+inline c10::DataPtr with_huge_pages(c10::DataPtr block, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  uintptr_t start = (uintptr_t(block.get()) + kPage - 1) / kPage * kPage;
+  if (bytes >= 16 * kPage) madvise(reinterpret_cast<void*>(start), (uintptr_t(block.get()) + bytes - start) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+  return block;
+}
+
 // A program's own allocator, and the profiler, must see every allocation.
 inline c10::Storage new_storage(size_t bytes) {
   c10::Allocator* allocator = c10::GetCPUAllocator();
   bool is_ours = BlockPool::serve(bytes) && allocator == c10::GetDefaultCPUAllocator() && !c10::memoryProfilingEnabled();
-  return {c10::Storage::use_byte_size_t(), bytes, is_ours ? BlockPool::take(bytes) : allocator->allocate(bytes), allocator, true};
+  return {c10::Storage::use_byte_size_t(), bytes, is_ours ? BlockPool::take(bytes) : with_huge_pages(allocator->allocate(bytes), bytes), allocator, true};
 }
 
 inline at::TensorBase new_tensor(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef size, c10::IntArrayRef stride, int64_t offset) {
