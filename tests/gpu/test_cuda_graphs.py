@@ -232,17 +232,18 @@ def test_updates_and_views_across_the_segments_of_a_graph(replays):
     assert len(replays) == replayed + 1
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
 @pytest.mark.parametrize("make", [mlp, lambda: nn.Sequential(*(Block(8, 1) for _ in range(6))).cuda()])
-def test_a_step_with_adam_and_a_schedule_is_one_graph(make, replays):
+def test_a_step_with_adam_and_a_schedule_is_one_graph(make, device, replays):
     def step(model, optimizer, x):
         optimizer.zero_grad()
-        loss = model(x).square().mean()
+        loss = (model(x.to("cuda", non_blocking=True)) * x.cuda()).square().mean()
         loss.backward()
         optimizer.step()
         return loss
 
     models, found = [model := make(), copy.deepcopy(model)], []
-    inputs = [randn(2, 4, 8) for _ in range(ROUNDS + 4)]
+    inputs = [randn(2, 4, 8).to(device) for _ in range(ROUNDS + 4)]
     for model, function in zip(models, (step, compiled := compile(step))):
         optimizer, losses = torch.optim.AdamW(model.parameters(), eps=1e-4), []
         for iteration, x in enumerate(inputs):
@@ -252,6 +253,19 @@ def test_a_step_with_adam_and_a_schedule_is_one_graph(make, replays):
         found.append([losses, [[p, p.grad, *optimizer.state[p].values()] for p in model.parameters()]])
     close(*found, 2e-3)
     assert len(replays) == 1 and is_fused(compiled)
+
+
+def test_a_batch_is_uploaded_as_it_is_at_that_moment():
+    def run(x):
+        first = x.cuda()
+        x += 1
+        return first * 2, x.t().to("cuda", torch.float64) + 1, x.to("cuda").add_(1)
+
+    compiled = compile(run)
+    for length in (3, 5, 7):
+        ours, eagers = (x := torch.randn(length, 4)).clone(), x
+        close([compiled(ours), ours], [run(eagers), eagers])
+    assert counts()[0] == 2
 
 
 def test_a_rolled_loop_is_one_graph(replays):

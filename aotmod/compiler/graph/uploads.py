@@ -100,6 +100,10 @@ def _is_pure(node: Node) -> bool:
     return not (graphs.is_users(name) or graphs.is_random(name) or graphs.returns_nothing(name))
 
 
+def _is_pure_on_host(computation: Computation) -> bool:
+    return not computation.accelerators() and all(map(_is_pure, computation.graph.nodes))
+
+
 def _host_graph(
     graph: Graph, inputs: list[int], needed: set[int], updates: list[int], outputs: list[int], groups: Groups
 ) -> Graph:
@@ -170,7 +174,7 @@ class _Rewriter:
             self._vectors += vectors
             key = self._key(parts.device, self._plan.layers.get(link.operation))
             self._run.append(BoundLink(Link(key, [*symbols, *slots, *(v[2] for v in vectors)]), results))
-        elif computation and not computation.accelerators() and all(map(_is_pure, computation.graph.nodes)):
+        elif link.operation == "upload" or (computation and _is_pure_on_host(computation)):
             self._hoist(link, results)
         elif link.operation in (*ALIASES, "grad") or (computation and computation.stays_on_gpu()):
             self._run.append(BoundLink(link, results))

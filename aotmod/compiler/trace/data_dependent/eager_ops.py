@@ -1,7 +1,7 @@
 """Traces eager operators: those that no graph can hold, and that run in a link between two segments.
 
 They are operators whose results have unbacked sizes or no fake kernel, operators that take a volatile float or packed
-weights, and the recurrent layers that a trace would unroll.
+weights, the recurrent layers that a trace would unroll, and the copy of a batch to a GPU.
 """
 
 import re
@@ -22,6 +22,8 @@ from ..state.segments import EVERYTHING, Called
 from ..state.tape import Replay, Tensors, tensors_in
 from . import real_tensors, value_reads
 from .value_reads import Source
+
+MAX_UPLOADS = 16
 
 _NAMESPACES = "torch torch.functional torch.nn.functional torch.linalg torch.special torch.fft".split()
 _PACKED = re.compile(r"(quantized\.(\w+_dynamic(_fp16)?|embedding_\w*(byte|bit))|aten\.quantized_(lstm|gru))(\.\w+)?")
@@ -131,6 +133,19 @@ def as_in_eager(r: Recording, function: object, args: Sequence[object], template
     return link(r, function, args, {}, templates, draws)
 
 
+def is_upload(r: Recording, tensor: torch.Tensor, result: torch.Tensor) -> bool:
+    """Tell whether ``to`` has moved one of a call's first few batches from the host to a GPU."""
+    is_batch = result.is_cuda and tensor.is_cpu and tensor.dim() > 0 and not result.requires_grad
+    may_link = r.can_link() and not r.is_regional and r.values.reads < MAX_UPLOADS
+    return is_batch and may_link and r.read_of(tensor) is not None
+
+
+def upload(r: Recording, function: object, args: Any, kwargs: Any, result: torch.Tensor) -> torch.Tensor:
+    """Make the copy in a link, so that the segment is all on the GPU and can be a CUDA graph."""
+    value_reads.prepare(r, (args, kwargs))
+    return link(r, function, args, kwargs, [result], False, operation="upload")[0]
+
+
 def _is_known(size: int | torch.SymInt | None) -> bool:
     return symbolic.hint(size) is not None
 
@@ -157,6 +172,7 @@ def link(
     draws: bool,
     layouts: Any = None,
     source: Source | None = None,
+    operation: str = "operator",
 ) -> Tensors:
     """Add the link, and return dense fakes like the templates. ``layouts`` overrides their (sizes, memory order)."""
     layouts = layouts or [(list(t.shape), memory_order(symbolic.hints(t.stride()))) for t in templates]
@@ -175,7 +191,7 @@ def link(
     if differentiable := [index for index, template in enumerate(templates) if template.requires_grad]:
         with r.symbols.faking():
             outputs = list(Called.apply(outputs, differentiable, EVERYTHING, *tensors_in(source.operands)))
-    source.link(r, "operator", f"laid_out({expression}, {', '.join(str(order) for _, order in layouts)})", outputs)
+    source.link(r, operation, f"laid_out({expression}, {', '.join(str(order) for _, order in layouts)})", outputs)
     if draws:
         r.values.generators["torch"] = None
     return outputs

@@ -290,6 +290,8 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
             number += r.aliases.through_data.get(storage, (0,))[0]
             r.aliases.through_data[storage] = DataUpdates(number, r.frames.place())
     r.shapes.place_guards(in_loop=name in _LOOPS)
+    if callee in (torch.Tensor.to, torch.Tensor.cuda) and eager_ops.is_upload(r, args[0], result):
+        return eager_ops.upload(r, callee, args, kwargs, result)
 
     if (result is None and function is not getattr) or any(True for _ in tensors_in(result)):
         wanted = {"frozen": name == "detach" or not torch.is_grad_enabled(), "recompute": r.autograd.checkpoints}
