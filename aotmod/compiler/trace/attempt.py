@@ -20,7 +20,7 @@ from .emit.linking import Linker
 from .emit.results import Results
 from .foreign import arrays
 from .loops import for_loops
-from .ops import operators
+from .ops import data_attribute
 from .state import settings
 from .state.autograd_graph import autograd_nodes
 from .state.choices import Traced
@@ -50,7 +50,7 @@ class Attempt:
         self._check_false_views(results.tensors)
         arrays.check_borrowed(r)
         is_live = any(each.grad_fn is not None and each.grad_fn not in r.saves.freed for each in results.tensors)
-        operators.check_rebindings(r, results.tensors, is_live)
+        data_attribute.check_rebindings(r, results.tensors, is_live)
         self._find_updates(is_live)
         colouring.separate(r, [*results.tensors, *(self.inputs[read].fake for read in self.plan.copied)])
         symbols, recipes = self._link(results) if r.segments.list else self._capture(results)

@@ -21,12 +21,11 @@ from ...torch_api import fakes, symbolic
 from ...torch_api.fakes import is_fake
 from ..data_dependent import eager_ops, inner_values, value_reads
 from ..state import settings
-from ..state.features import DataUpdates, FalseView, Rebinding
+from ..state.features import FalseView
 from ..state.recording import Recording
 from ..state.scalars import Scalar
-from ..state.segments import PendingLink, Segment
-from ..state.tape import Tensors, map_leaves, tensors_in
-from . import rewrites, rnn_cells, scalar_operands, unsafe_splits
+from ..state.tape import map_leaves, tensors_in
+from . import data_attribute, rewrites, rnn_cells, scalar_operands, unsafe_splits
 
 REGISTER = """Register it as an operator with a fake kernel, which gives the shapes of its results:
     @torch.library.custom_op("mylib::name", mutates_args=())
@@ -44,7 +43,6 @@ _REFUSED = {
     **dict.fromkeys(_ADDS_HOOK, ("works with the autograd graph itself", MOVE_OUT)),
     **dict.fromkeys(("record_stream", "pin_memory"), ("works with streams or pinned memory", MOVE_OUT)),
     "as_subclass": ("makes a tensor subclass", PASS_TENSORS),
-    "data=": ("assigns to a tensor's .data", "Use copy_ under torch.no_grad()."),
 }
 # An operator may tell Python only these: facts that a tensor's guard covers, and the values of constants.
 FACTS = re.compile(
@@ -128,58 +126,15 @@ def _may_update(function: object, name: str, args: tuple[object, ...], kwargs: d
 
 def field(r: Recording, tensor: torch.Tensor, name: str, *value: Any) -> object:
     """Get a native attribute of a tensor, or set it if a value is given."""
-    if name == "data" and value and is_fake(value[0]) and _geometry(value[0]) == _geometry(tensor):
-        if any(each.tensor is tensor for each in r.aliases.rebound):  # its fake tensor still has the old memory
-            r.refuse(*_REFUSED["data="])
-        return None  # as after `p.data -= step`
-    if name == "data" and value and (read := r.read_of(tensor)) is not None and _can_rebind(r, tensor, *value):
-        r.overlay.store_slot(read, "data", r.operate(torch.detach, *value))
-        entries = r.tapes[0].entries
-        r.aliases.rebound.append(Rebinding(tensor, len(r.segments.list), entries, len(entries), r.frames.place()))
-        return None
+    if name == "data":
+        return (data_attribute.assign if value else data_attribute.alias_of)(r, tensor, *value)
     if value:
-        r.refuse(*_REFUSED.get(f"{name}=", (f"assigns to a tensor's .{name}", MOVE_OUT)))
+        r.refuse(f"assigns to a tensor's .{name}", MOVE_OUT)
     if name in ("shape", "dtype", "device", "ndim"):
         return getattr(tensor, name)
     if name == "requires_grad":
         r.ask_requires_grad()
-    if name == "data":
-        alias = _linked_data(r, tensor) if r.choices.data_links and r.can_link() else r.operate(torch.detach, tensor)
-        return r.aliases.data.setdefault(id(alias), alias)
     return _operate(r, getattr, name, (tensor, name), {})
-
-
-def _can_rebind(r: Recording, tensor: torch.Tensor, value: Any) -> bool:
-    is_like = is_fake(value) and id(value) not in r.subclasses.wrappers and value.device == tensor.device
-    return is_like and _geometry(value)[1:-1] == _geometry(tensor)[1:-1] and r.can_link() and not r.autograd.checkpoints
-
-
-def check_rebindings(r: Recording, results: Tensors, is_live: bool) -> None:
-    """Refuse unless each assignment to ``.data`` can wait until the call ends: nothing uses the tensor after it."""
-    for tensor, items, open_entries, length, place in r.aliases.rebound:
-        later: list[object] = []
-        for item in [*r.segments.list[items:], r.tapes[0]]:
-            if isinstance(item, PendingLink):
-                later += item.operands
-            else:
-                later += Segment(item.entries[length if item.entries is open_entries else 0 :], []).flow().free.values()
-        storage = runtime_api.storage_id(tensor)
-        has_alias = any(each is not tensor and runtime_api.storage_id(each) == storage for each in results)
-        if is_live or has_alias or r.loops.rolled or r.loops.repeated or any(each is tensor for each in later):
-            r.refuse(*_REFUSED["data="], place)
-
-
-def _linked_data(r: Recording, tensor: torch.Tensor) -> torch.Tensor:
-    """Return ``tensor.data`` from a link: the same each time, since a segment cannot update one of two aliases."""
-    alias = r.aliases.linked_data.get(storage := runtime_api.storage_id(tensor))
-    if alias is None or alias.requires_grad or _geometry(alias) != _geometry(tensor):
-        alias = r.aliases.linked_data[storage] = r.link("data", tensor)
-    return alias
-
-
-def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:
-    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return runtime_api.storage_id(tensor), tensor.dtype, tensor.is_conj(), *map(symbolic.expression, numbers)
 
 
 def label_of(r: Recording, tensor: torch.Tensor) -> object:
@@ -260,9 +215,9 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
         args, kwargs = _with_bool_masks(r, int(function is not torch.where), args, kwargs)
     if name in ("__setitem__", "index_put", "index_put_") and args[2:] and torch.is_grad_enabled():
         args = args[0], _without_masks(r, *args[:3]), *args[2:]
-    through_data = _through_data(r, (args, kwargs))
+    through_data = data_attribute.aliases_among(r, (args, kwargs))
     targets = args[:1] if _UPDATES.fullmatch(name) else kwargs.get("out")
-    updates_data = r.choices.data_links and _separate_data_updates(r, targets)
+    updates_data = r.choices.data_links and data_attribute.separate_updates(r, targets)
     if name == "__getitem__" and r.choices.index_reads and rewrites.scalar_index(args[1]) is not None and r.can_link():
         index = next(part for part in tensors_in(args[1]) if not part.dim())
         return operate(r, function, args[0], _replaced(args[1], index, value_reads.convert(r, "__index__", index)))
@@ -285,10 +240,7 @@ def _operate(r: Recording, function: Any, name: str, args: tuple[Any, ...], kwar
     if function is rewrites.index_by_scalar and result is not None:
         versions = runtime_api.version(args[0]), runtime_api.version(result)
         r.aliases.false_views.append(FalseView(args[0], result, versions, r.frames.place()))
-    for storage, (alias, before) in through_data.items():
-        if number := runtime_api.version(alias) - before:
-            number += r.aliases.through_data.get(storage, (0,))[0]
-            r.aliases.through_data[storage] = DataUpdates(number, r.frames.place())
+    data_attribute.count_updates(r, through_data)
     r.shapes.place_guards(in_loop=name in _LOOPS)
     if callee in (torch.Tensor.to, torch.Tensor.cuda) and eager_ops.is_upload(r, args[0], result):
         return eager_ops.upload(r, callee, args, kwargs, result)
@@ -361,24 +313,6 @@ def _without_masks(r: Recording, tensor: torch.Tensor, index: Any, value: object
 
 def _is_mask(index: object) -> bool:
     return torch.is_tensor(index) and index.dtype is torch.bool and index.dim() > 0
-
-
-def _through_data(r: Recording, operands: object) -> dict[int, tuple[torch.Tensor, int]]:
-    """Return, by storage, the operands that ``.data`` has given or that are views of such, and their versions."""
-    tensors = tensors_in(operands) if r.aliases.data else ()
-    aliases = (each for each in tensors if id(each) in r.aliases.data or id(fakes.base_of(each)) in r.aliases.data)
-    return {runtime_api.storage_id(alias): (alias, runtime_api.version(alias)) for alias in aliases}
-
-
-def _separate_data_updates(r: Recording, targets: object) -> bool:
-    """Start a segment of its own for an update through ``.data``, which shares no version counter with the tensor."""
-    if not (storages := _through_data(r, targets)):
-        return False
-    if not r.can_link() or any(map(r.saves.is_needed, storages)):
-        r.refuse("updates through .data a tensor that backward will read", "Update it before its use, or use a clone.")
-    r.aliases.updated_data.update(storages)
-    r.cut()
-    return True
 
 
 def _by_values(
