@@ -59,6 +59,7 @@ HELPERS |= {
     "with_freed_graph": torch_api.with_freed_graph,
 }
 HELPERS |= {"make_wrapper": torch_api.make_wrapper, "bump": wrapper_versions.bump, "watch": wrapper_versions.watch}
+HELPERS |= {"mark_as_view": wrapper_versions.mark_as_view}
 
 # {0} is the object written to. The rest are the effect's values.
 _EFFECTS = {
@@ -72,6 +73,7 @@ _EFFECTS = {
     "copy": "{0}.copy_({1})",
     "bump": "bump({0})",
     "watch": "watch({0}, {1})",
+    "mark_as_view": "mark_as_view({0}, {1})",
 }
 # {0}, {1} and so on are the source of each of the recipe's parts, and {all} is all of them.
 _CONSTRUCTS = {

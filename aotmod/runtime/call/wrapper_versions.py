@@ -11,6 +11,24 @@ def bump(wrappers: Sequence[torch.Tensor]) -> None:
     torch_api.bump_versions(wrappers)
 
 
+class _Giving(torch_api.QuietMode):
+    def __init__(self, result: torch.Tensor) -> None:
+        super().__init__()
+        self._result = result
+
+    def __torch_dispatch__(self, *_: object, **__: object) -> torch.Tensor:
+        return self._result
+
+
+def mark_as_view(view: torch.Tensor, base: torch.Tensor) -> None:
+    """Make a new wrapper share another's version counter. Autograd does that to whatever a view operator returns."""
+    with torch_api.without_torch_function():
+        if not view.is_inference():
+            base = base.detach() if base.requires_grad else base  # the view may be a result of `detach`
+            with _Giving(view):
+                torch.ops.aten.alias.default(base)
+
+
 def watch(results: Sequence[torch.Tensor], wrappers: Sequence[torch.Tensor]) -> None:
     """Make a backward from any of the results raise, if one of the wrappers that it reads has been updated since."""
     with torch_api.without_torch_function():

@@ -311,6 +311,19 @@ def test_a_backward_raises_after_a_weight_that_it_reads_was_updated(cls, depth, 
     assert counts()[0] == 1 + compiles_update
 
 
+@pytest.mark.parametrize("function", [lambda w: (w.t(), w), lambda w: ((v := w.clone()).t(), v.detach())])
+def test_a_returned_view_of_a_wrapper_shares_its_version(function):
+    compiled, x = compile(function, backend="aten"), torch.randn(3, 3, requires_grad=True)
+    for run in (function, compiled, compiled):
+        view, other = run(scaled(3, 3))
+        (x @ view).sum().backward()
+        loss = (x @ view).sum()
+        other.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert counts()[0] == 1
+
+
 def test_updates_that_eager_does_not_count_leave_a_backward_alone():
     def step(x, weight, other):
         other.mul_(2)

@@ -37,6 +37,7 @@ class Results:
         said = [self._effect("say", self._recipe(where), *values) for where, *values in r.overlay.said]
         self.result = self._recipe(result)
         self.effects += said + writes  # after the effects that fill the new objects
+        self._mark_views()
         if updated := self._reachable(r.subclasses.updated):
             self.effects.append(self._effect("bump", self._recipe(updated)))
         tracked = tuple(tensor for tensor in self.tensors if tensor.requires_grad and r.read_of(tensor) is None)
@@ -46,6 +47,14 @@ class Results:
     def _reachable(self, wrappers: dict[int, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """Return those of the wrappers that the caller has, or gets."""
         return tuple(each for key, each in wrappers.items() if key in self._recipes or self.r.read_of(each) is not None)
+
+    def _mark_views(self) -> None:
+        """Join each view of a wrapper that the caller gets to its base or, if nobody gets that, to its first view."""
+        state = self.r.subclasses
+        shown = {id(base): base for base in self._reachable(state.bases_among(state.bases.values()))}
+        for view in self._reachable({key: state.wrappers[key].fake for key in state.bases}):
+            if (base := shown.setdefault(id(state.bases[id(view)]), view)) is not view:
+                self.effects.append(self._effect("mark_as_view", self._recipe(view), base))
 
     def _effect(self, action: str, target: Recipe, *values: object) -> Effect:
         return Effect(action, target, list(map(self._recipe, values)))
