@@ -72,7 +72,9 @@ def no_internal_errors(monkeypatch):
 def ctrl_c():
     """Gives a timer that presses Ctrl-C. A process that a shell starts in the background would ignore that."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    callbacks, gc.callbacks[:] = list(gc.callbacks), []  # Python drops what is raised in one, and hypothesis adds one
     yield threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    gc.callbacks[:] = callbacks
     signal.signal(signal.SIGINT, before)
 
 

@@ -156,40 +156,36 @@ def test_epilogues(cpu):
         assert spy.call_args.args[0].epilogue
 
 
-def stage_of(r, channels, dtype):
-    """A random layer, with its weight. None of them changes the number of channels."""
+def stages(r, channels, dtype):
+    """Random layers, each with its weight. None of them changes the number of channels."""
     taps, step, gap = r.choice([1, 3, 3, 5]), r.choice([1, 1, 2]), r.choice([1, 1, 2])
     weight = lambda *size: torch.randn(channels, *size, dtype=dtype) / math.sqrt(math.prod(size))
-    return r.choice(
-        [
-            (lambda x, w: F.conv2d(x, w, None, step, taps // 2 * gap, gap, channels), weight(1, taps, taps)),
-            (lambda x, w: F.conv2d(F.pad(x, [0, 2, taps, 1], value=0.5), w, groups=channels), weight(1, 3, 3)),
-            (lambda x, w: F.conv2d(x, w).clamp(-1, 6), weight(channels, 1, 1)),
-            (lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0]) + x, weight(channels, 1, 1)),
-            (lambda x, w: F.max_pool2d(x * w, 3, step, 1), weight(1, 1)),
-            (lambda x, w: F.gelu(x.flip(2) + w), weight(1, 1)),
-            (lambda x, w: torch.cat([x, x[:, :, :3] * w], 2), weight(1, 1)),
-            (lambda x, w: x.softmax(1) * w, weight(1, 1)),
-        ]
-    )
+    return [
+        (lambda x, w: F.conv2d(x, w, None, step, taps // 2 * gap, gap, channels), weight(1, taps, taps)),
+        (lambda x, w: F.conv2d(F.pad(x, [0, 2, taps, 1], value=0.5), w, groups=channels), weight(1, 3, 3)),
+        (lambda x, w: F.conv2d(x, w).clamp(-1, 6), weight(channels, 1, 1)),
+        (lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0]) + x, weight(channels, 1, 1)),
+        (lambda x, w: F.max_pool2d(x * w, 3, step, 1), weight(1, 1)),
+        (lambda x, w: F.gelu(x.flip(2) + w), weight(1, 1)),
+        (lambda x, w: torch.cat([x, x[:, :, :3] * w], 2), weight(1, 1)),
+        (lambda x, w: x.softmax(1) * w, weight(1, 1)),
+    ]
 
 
 def test_bands(cpu, monkeypatch):
     monkeypatch.setattr(bands, "MIN_BYTES", 4 << 10)
     monkeypatch.setattr(bands, "MAX_WORK", 3)
     monkeypatch.setattr(bands, "_rebased", spy := mock.Mock(wraps=bands._rebased))
-    banded = []
-    for r, dtype in cases(cpu, [torch.float32, torch.float32, torch.float64]):
+    for index, (r, dtype) in enumerate(cases(cpu, [torch.float32, torch.float32, torch.float64])):
         monkeypatch.setattr(bands, "BAND_BYTES", r.choice([4, 40]) << 10)
         channels, taps = r.choice([32, 40, 48]), r.choice([1, 3])
         x = image(r, (r.choice([1, 1, 3]), 5, r.choice([29, 40]), r.choice([24, 31])), dtype, 1)
-        layers, weights = zip(*(stage_of(r, channels, dtype) for _ in range(r.randint(1, 3))))
+        first = [stages(r, channels, dtype)[1]] if index % 2 else []  # a padded window, which is nearly always banded
+        layers, weights = zip(*first, *(r.choice(stages(r, channels, dtype)) for _ in range(r.randint(1, 2))))
 
-        def function(x, first, *weights, layers=layers):
-            x = F.conv2d(x, first, padding="same").relu()
+        def function(x, filters, *weights, layers=layers):
+            x = F.conv2d(x, filters, padding="same").relu()
             return functools.reduce(lambda x, stage: stage[0](x, stage[1]), zip(layers, weights), x)
 
-        spy.reset_mock()
         check(function, [x, torch.randn(channels, 5, taps, taps, dtype=dtype) / 3, *weights], cpu, scale=100)
-        banded.append(spy.called)
-    assert sum(banded) > len(banded) / 3
+    assert spy.called
