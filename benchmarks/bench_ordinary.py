@@ -61,6 +61,7 @@ def run():
     yield inference("U-Net", networks.UNet(), (1, 3, 64, 64), 1.5)
     yield inference("DCGAN", networks.image_generator(), (8, 100, 1, 1))
     yield inference("MobileNetV2", networks.classifier("mobilenet_v2"), photo, 1.1)
+    yield inference("MobileNetV2, batch 8", networks.classifier("mobilenet_v2"), (8, *photo[1:]))
     resnet = networks.classifier("resnet", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     yield inference("ResNet-18", resnet, photo, 1.1)
     vit = networks.classifier("vit", hidden_size=192, num_attention_heads=3, intermediate_size=768)
