@@ -28,7 +28,10 @@ DELAY = 2  # seconds from a build to the compiler's start, so that a short progr
 
 _OPTIMISATION = {loader.SUPPORT: "-O2", loader.NODE: "-O1"}
 # The compiler leads a process group. When the pipe from this process closes, however that comes about, all of it ends.
-_WATCHED = 'exec 3<&0; (read _ <&3; rm -rf "$TMPDIR"; kill -9 0) >/dev/null 2>&1 & exec nice -n 19 "$@"'
+_WATCHED = 'exec 3<&0; (read _ <&3; rm -rf "$TMPDIR"; kill -9 0) >/dev/null 2>&1 &'
+# Linux may share the cores equally among sessions, whatever `nice` says. Each of torch's teams would then wait for the
+# one thread that has lost its core to the compiler.
+_YIELDING = '(echo 19 >/proc/self/autogroup) 2>/dev/null; exec nice -n 19 "$@"'
 
 listeners: list[Callable[[], None]] = []  # called under process.lock when an extension has arrived
 
@@ -97,7 +100,7 @@ def _compile(name: str) -> bytes:
     folder = tempfile.mkdtemp(prefix="compiling-", dir=cache.usable_folder())  # no finalizer for a forked child to run
     try:
         _job.compiler = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "sh", *command, "-o", f"{folder}/{name}.so"],
+            ["/bin/sh", "-c", f"{_WATCHED} {_YIELDING}", "sh", *command, "-o", f"{folder}/{name}.so"],
             cwd=Path(loader.__file__).parent,
             env={**os.environ, "TMPDIR": folder},
             stdin=subprocess.PIPE,

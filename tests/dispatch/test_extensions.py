@@ -105,6 +105,17 @@ def test_the_compiler_ends_with_the_program(cache, tmp_path, ending):
     assert not is_running() and not [name for name in os.listdir(cache) if name.startswith("compiling")]
 
 
+@pytest.mark.skipif(not os.access("/proc/self/autogroup", os.W_OK), reason="this kernel does not group sessions")
+def test_the_compiler_and_its_session_have_the_lowest_priority(cache, tmp_path):
+    code = """
+        step(), aotmod.wait()
+        print(json.dumps([open("priority").read().split()[-2:], open("/proc/self/autogroup").read()]))
+    """
+    compiler = fake_compiler(tmp_path, f"(cat /proc/self/autogroup; nice) >{tmp_path}/priority; exit 1")
+    own = Path("/proc/self/autogroup").read_text()
+    assert run_python(TRAIN + code, tmp_path, CXX=compiler) == [["19", "19"], own]
+
+
 @pytest.mark.parametrize("make", [torch.nn.Tanh, stored_v1.Recurrent, stored_v2.Valued], ids=["plain", "scan", "links"])
 def test_only_a_backend_that_generates_kernels_uses_them(monkeypatch, make, backend):
     assert loader.support and loader.node
