@@ -13,10 +13,17 @@ from test_products import cases as seeded
 
 import rig
 from aotmod.compiler.cpu import bands, scheduling
+from aotmod.compiler.cpu.operators import windows
 from aotmod.compiler.cpu.primitives import Product, Winograd
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.parametrize("cpu", rig.TARGETS.values(), ids=rig.TARGETS)
+
+
+@pytest.fixture(autouse=True)
+def gaps_between_pixels(monkeypatch):
+    """Only wide images get gaps in their padded copies. Here some narrow ones do."""
+    monkeypatch.setattr(windows, "SAME_SETS", 128)
 
 
 def cases(cpu, *dtypes):

@@ -5,7 +5,7 @@ At an edge a tile repeats its last row or column, so that it needs no other form
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -126,10 +126,7 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
             _fetch_next_tile(p, rows, results, columns)
         # An offset is read a step early, or LLVM hoists all the loads that wait for it and runs out of registers.
         following = Variable(_offset(places, 0)) if places is not None and tile.vectors > 2 else None
-        for k in loop(0, a.columns):
-            for ahead in aheads:
-                fetched = (ahead.done + first // tile.rows * a.columns) * ahead.pace + k * ahead.pace
-                elements.prefetch(ahead.start + fetched + fetched // ahead.run * ahead.gap, 2)
+        for k in _terms(a.columns, aheads, first // tile.rows * a.columns):
             place, along = k * b.row_stride, k * a.column_stride
             if places is not None:
                 offset = following.get() if following else _offset(places, k)
@@ -150,6 +147,26 @@ def by_tiles(p: Operands, adds: Bool, tile: Tile, aheads: tuple[Ahead, ...], fet
             for row, result, total in zip(rows, results, totals):
                 value = _finished(p, total.get(), lambda matrix: load(matrix, 0 if matrix.row_stride == 0 else row))  # noqa: B023
                 result.store(0, at[0], value, at[1])
+
+
+def _terms(count: Int, aheads: Sequence[Ahead], done: Int) -> Iterator[Int]:
+    """Loop over the terms of a tile's sums, and prefetch meanwhile. So many iterations came before this tile."""
+
+    def fetch(ahead: Ahead, fetched: Int) -> None:
+        elements.prefetch(ahead.start + fetched + fetched // ahead.run * ahead.gap, 2)
+
+    if target.get().registers > 16 or not any(isinstance(ahead.gap, Value) for ahead in aheads):
+        for k in loop(0, count):
+            for ahead in aheads:
+                fetch(ahead, (ahead.done + done) * ahead.pace + k * ahead.pace)
+            yield k
+        return
+    for top in loop(0, count, 32):  # a small tile has no time to spare for skipping gaps in every iteration
+        for ahead in aheads:
+            start = (ahead.done + done + top) * ahead.pace
+            for fetched in loop(start, start + 32 * ahead.pace, 64):
+                fetch(ahead, fetched)
+        yield from loop(top, smaller(top + 32, count))
 
 
 def _fetch_next_tile(

@@ -17,6 +17,7 @@ from .reductions import mean
 from .translator import Translator, require, rule
 
 MAX_TAPS = 49  # elements of a window, where each is a load in the code
+SAME_SETS = 1024  # bytes. Pixels a multiple of this apart push each other out of the L1 cache, so copies avoid that.
 
 Ints = list[int]
 
@@ -86,7 +87,10 @@ def padded(
         for span in spans:
             x = x.narrow(*span)
         return x
-    copy = t.temporary([*x.size[: -len(size)], *lengths], dtype, channels_last, stays=is_relaid)
+    shape, room = ([*x.size[: -len(size)], *lengths] for _ in range(2))
+    if channels_last and type(room[1]) is int and room[1] * dtype.itemsize % SAME_SETS == 0:
+        room[1] += 64 // dtype.itemsize
+    copy = t.temporary(room, dtype, channels_last, stays=is_relaid)._replace(size=tuple(shape))
     deal(t, copy, x, firsts, [1] * len(size), border)
     return copy
 
