@@ -30,8 +30,9 @@ _OPTIMISATION = {loader.SUPPORT: "-O2", loader.NODE: "-O1"}
 # The compiler leads a process group. When the pipe from this process closes, however that comes about, all of it ends.
 _WATCHED = 'exec 3<&0; (read _ <&3; rm -rf "$TMPDIR"; kill -9 0) >/dev/null 2>&1 &'
 # Linux may share the cores equally among sessions, whatever `nice` says. Each of torch's teams would then wait for the
-# one thread that has lost its core to the compiler.
+# one thread that has lost its core to the compiler. But on a busy machine, one that yields takes minutes.
 _YIELDING = '(echo 19 >/proc/self/autogroup) 2>/dev/null; exec nice -n 19 "$@"'
+_AWAITED = 'exec "$@"'
 
 listeners: list[Callable[[], None]] = []  # called under process.lock when an extension has arrived
 
@@ -41,7 +42,7 @@ class _Job:
         self.thread: threading.Thread | None = None
         self.is_wanted = threading.Event()
         self.compiler: subprocess.Popen[str] | None = None
-        self.is_closed = False
+        self.is_awaited = self.is_closed = False
 
 
 _job = _Job()
@@ -73,8 +74,10 @@ def request() -> None:
 
 def wait(timeout: float | None) -> bool:
     if thread := _job.thread:
+        _job.is_awaited = timeout != 0
         _job.is_wanted.set()
         thread.join(timeout)
+        _job.is_awaited = False
     return not (thread and thread.is_alive())
 
 
@@ -97,10 +100,11 @@ def _compile(name: str) -> bytes:
     command += [f"-I{torch_folder / 'include'}", f"-I{sysconfig.get_path('include')}", f"{name}.cpp"]
     command += [f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     command += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-s"]
+    script = f"{_WATCHED} {_AWAITED if _job.is_awaited else _YIELDING}"
     folder = tempfile.mkdtemp(prefix="compiling-", dir=cache.usable_folder())  # no finalizer for a forked child to run
     try:
         _job.compiler = subprocess.Popen(
-            ["/bin/sh", "-c", f"{_WATCHED} {_YIELDING}", "sh", *command, "-o", f"{folder}/{name}.so"],
+            ["/bin/sh", "-c", script, "sh", *command, "-o", f"{folder}/{name}.so"],
             cwd=Path(loader.__file__).parent,
             env={**os.environ, "TMPDIR": folder},
             stdin=subprocess.PIPE,

@@ -106,14 +106,18 @@ def test_the_compiler_ends_with_the_program(cache, tmp_path, ending):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/autogroup", os.W_OK), reason="this kernel does not group sessions")
-def test_the_compiler_and_its_session_have_the_lowest_priority(cache, tmp_path):
-    code = """
-        step(), aotmod.wait()
+@pytest.mark.parametrize("timeout, priority", [(0, ["19", "19"]), (None, ["0", str(os.nice(0))])])
+def test_the_compiler_has_the_lowest_priority_unless_it_is_awaited(cache, tmp_path, timeout, priority):
+    code = f"""
+        aotmod.dispatch.extensions.DELAY = 100
+        step()
+        while not aotmod.wait({timeout}):
+            pass
         print(json.dumps([open("priority").read().split()[-2:], open("/proc/self/autogroup").read()]))
     """
     compiler = fake_compiler(tmp_path, f"(cat /proc/self/autogroup; nice) >{tmp_path}/priority; exit 1")
     own = Path("/proc/self/autogroup").read_text()
-    assert run_python(TRAIN + code, tmp_path, CXX=compiler) == [["19", "19"], own]
+    assert run_python(TRAIN + code, tmp_path, CXX=compiler) == [priority, own]
 
 
 @pytest.mark.parametrize("make", [torch.nn.Tanh, stored_v1.Recurrent, stored_v2.Valued], ids=["plain", "scan", "links"])
