@@ -54,10 +54,12 @@ class _Banding:
     def __init__(self, primitives: Sequence[Primitive], outputs: set[Buffer]) -> None:
         self.moved: set[Primitive] = set()
         self._writers: dict[Buffer, list[Any]] = collections.defaultdict(list)
+        readers: dict[Buffer, list[Primitive]] = collections.defaultdict(list)
         for each in primitives:
             for buffer in each.writes:
                 self._writers[buffer].append(each)
-        readers = collections.Counter(buffer for each in primitives for buffer in each.reads)
+            for buffer in each.reads:
+                readers[buffer].append(each)
         last_write = {buffer.memory: at for at, each in enumerate(primitives) for buffer in each.writes}
         # These give the same result in any order of their slices, and at any later time.
         self._views = {
@@ -65,8 +67,10 @@ class _Banding:
             for at, each in enumerate(primitives)
             if all(last_write.get(buffer.memory, -1) < at for buffer in each.reads) and (views := self._sliced(each))
         }
-        self._private = [b for b in self._writers if b.origin == "temporary" and readers[b] == 1 and b not in outputs]
-        self._private = list(filter(_is_large, self._private))
+        self._private: dict[Primitive, list[Buffer]] = collections.defaultdict(list)  # by their only reader
+        for buffer in filter(_is_large, self._writers):
+            if buffer.origin == "temporary" and len(readers[buffer]) == 1 and buffer not in outputs:
+                self._private[readers[buffer][0]].append(buffer)
 
     def _sliced(self, p: Primitive) -> list[View]:
         """Return the views whose first dimension counts the slices, or none if the primitive cannot be cut."""
@@ -100,7 +104,7 @@ class _Banding:
 
     def _inner(self, p: Primitive) -> list[Buffer]:
         """List the buffers that could be written in the bands of a primitive, which alone reads them."""
-        read = (buffer for buffer in self._private if buffer in p.reads and self._reach(p, buffer))
+        read = (buffer for buffer in self._private[p] if self._reach(p, buffer))
         return [b for b in read if all(w.writes == {b} and self._reach(w, b) for w in self._writers[b])]
 
     def _largest(self, p: Primitive) -> int:

@@ -133,23 +133,16 @@ class CudaGraph:
         if not in_pool(probe):
             raise RuntimeError("the program has chosen a memory pool of its own")
 
-        # Each output is an input, an earlier output, what it was in the run before, lent, or else a new tensor.
-        self._constants = [None if getattr(output, "is_cuda", False) else output for output in outputs]
-        self._new: list[tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]] = []
-        self._repeated: list[tuple[int, bool, int]] = []
-        known, kept = {id(each): (True, place) for place, each in enumerate(given)}, {}
-        for place, result in enumerate(results):
-            if getattr(outputs[place], "is_cuda", False) and id(result) in known:
-                self._repeated.append((place, *known[id(result)]))
-            elif getattr(outputs[place], "is_cuda", False):
-                known[id(result)] = False, place
-                if place in lent and in_pool(result):
-                    kept[place] = result
-                else:
-                    self._new.append((place, tuple(result.shape), result.stride(), result.dtype))
+        # Each output is what it was in the run before, an input, an earlier output, lent, or else a new tensor.
+        on_gpu = {place: results[place] for place, output in enumerate(outputs) if getattr(output, "is_cuda", False)}
+        self._constants = [None if place in on_gpu else output for place, output in enumerate(outputs)]
+        distinct, self._repeated = _without_repeats(on_gpu, given)
+        kept = {place: result for place, result in distinct.items() if place in lent and in_pool(result)}
+        copied = {place: result for place, result in distinct.items() if place not in kept}
+        self._new = [(place, tuple(result.shape), result.stride(), result.dtype) for place, result in copied.items()]
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = _Copies({place: given[place] for place in moving})
-            self._outputs = _Copies({place: results[place] for place, *_ in self._new})
+            self._outputs = _Copies(copied)
             self._loan = Loan(kept, sum(map(len, blocks))) if lent else None
 
     def replay(self, inputs: list[Any]) -> list[Any] | None:
@@ -166,6 +159,19 @@ class CudaGraph:
         for place, is_input, source in self._repeated:
             outputs[place] = (inputs if is_input else outputs)[source]
         return outputs
+
+
+def _without_repeats(
+    outputs: dict[int, torch.Tensor], inputs: Sequence[object]
+) -> tuple[dict[int, torch.Tensor], list[tuple[int, bool, int]]]:
+    """Return the distinct outputs. For each other, give its position, whether it is an input, and where that is."""
+    known, distinct, repeated = {id(each): (True, place) for place, each in enumerate(inputs)}, {}, []
+    for place, output in outputs.items():
+        if id(output) in known:
+            repeated.append((place, *known[id(output)]))
+        else:
+            known[id(output)], distinct[place] = (False, place), output
+    return distinct, repeated
 
 
 def _captured_input(value: object, moves: bool) -> Any:

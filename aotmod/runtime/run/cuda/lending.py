@@ -13,7 +13,7 @@ from ... import torch_api
 
 FREE_SHARE = 1 / 16  # all loans together keep at most this share of the GPU's free memory
 
-addresses: set[int] = set()  # of all tensors that can be lent
+lendable: set[int] = set()  # the addresses of all tensors that can be lent
 _loans: weakref.WeakSet["Loan"] = weakref.WeakSet()
 
 
@@ -29,8 +29,8 @@ class Loan:
             vars(storage)["owner"] = owner  # a borrower may outlive the graph
         self._ids = list(map(torch_api.storage_id, self._tensors))
         self._unborrowed = torch_api.holders(self._tensors, self._ids)
-        addresses.update(own := [tensor.data_ptr() for tensor in self._tensors])
-        weakref.finalize(self, addresses.difference_update, own)
+        lendable.update(own := [tensor.data_ptr() for tensor in self._tensors])
+        weakref.finalize(self, lendable.difference_update, own)
         _loans.add(self)
 
     def lend(self, outputs: list[Any]) -> bool:

@@ -97,7 +97,7 @@ class Replayer:
         """Note the inputs that have moved, to be copied in. Sizes, weights, updated and lent inputs key the graphs."""
         if self._free is None:
             plain = (place for place, each in enumerate(inputs) if type(each) is torch.Tensor)
-            self._free = [at for at in plain if at not in self._updated and places[at] not in lending.addresses]
+            self._free = [at for at in plain if at not in self._updated and places[at] not in lending.lendable]
             self._anchors = _all_but(self._free, len(inputs))
         last, self._last[self._anchors(places)] = self._last.get(self._anchors(places), places), places
         if moved := {place for place in self._free if places[place] != last[place]}.difference(self._moving):
@@ -170,7 +170,7 @@ class Borrower(Replayer):
         self._copying = Replayer(kernels, device, draws)
 
     def _without_graph(self, inputs: list[torch.Tensor | int], places: tuple[int, ...]) -> Sequence[Any]:
-        return self._copying(inputs) if lending.addresses.isdisjoint(places) else super()._without_graph(inputs, places)
+        return self._copying(inputs) if lending.lendable.isdisjoint(places) else super()._without_graph(inputs, places)
 
 
 def _all_but(skipped: Collection[int], count: int) -> Callable[[tuple[int, ...]], object]:
