@@ -11,8 +11,9 @@ from end_to_end import test_scenarios
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("graphs_gain")]
 
-# These fail on CUDA in eager too.
-CPU_ONLY = {"numpy_attribute", "operator_without_fake_kernel", "packed_sequences", "private_generator"}
+# These fail on CUDA in eager too. A bad index even ends CUDA for the process.
+CPU_ONLY = """index_error_after_buffer_update numpy_attribute operator_without_fake_kernel packed_sequences
+    private_generator""".split()
 WORKLOADS = """llama_generate llama_generate_static bert_train_checkpointed torch_encoder lstm_cells_and_gru
     resnet_batchnorm""".split()
 
