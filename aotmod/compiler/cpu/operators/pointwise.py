@@ -118,8 +118,8 @@ elementwise("logical_not bitwise_not", 1, DTYPES)(Expr.__invert__)
 elementwise("erf", 1, WIDE_FLOATS)(functools.partial(apply, "erf"))  # in 16 bits, ATen's own is 0 near zero
 elementwise("neg", 1, NUMBERS)(Expr.__neg__)
 elementwise("abs", 1, NUMBERS)(abs)
-elementwise("maximum clamp_min clamp_min.Tensor", 2, DTYPES)(functools.partial(apply, "max"))
-elementwise("minimum clamp_max clamp_max.Tensor", 2, DTYPES)(functools.partial(apply, "min"))
+elementwise("maximum clamp_min.Tensor", 2, DTYPES)(functools.partial(apply, "max"))
+elementwise("minimum clamp_max.Tensor", 2, DTYPES)(functools.partial(apply, "min"))
 elementwise("reciprocal", 1)(lambda x: 1 / x)
 elementwise("rsqrt", 1)(lambda x: 1 / apply("sqrt", x))
 elementwise("sign sgn", 1, NUMBERS)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
@@ -128,10 +128,19 @@ rule("isnan", FLOATS)(lambda t, out, x: t.write(out, (value := t.read(x, out.siz
 rule("isinf", FLOATS)(lambda t, out, x: t.write(out, abs(t.read(x, out.size)).eq(math.inf)))
 
 
-@elementwise("clamp clamp.Tensor", 3, NUMBERS)
-def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
-    x = apply("max", x, low) if low else x
-    return apply("min", x, high) if high else x
+@rule("clamp clamp.Tensor clamp_min", probed=True)
+def _clamp(t: Translator, out: View, x: View, low: Input | None, high: Input | None = None) -> None:
+    result = _operand(t, x, out, out.dtype)
+    for op, bound in (("max", low), ("min", high)):
+        if type(bound) is int and out.dtype in INTEGERS:
+            # Some versions of torch wrap a bound that the dtype cannot hold, and others ignore it.
+            require(torch.iinfo(out.dtype).min <= bound <= torch.iinfo(out.dtype).max)
+        if bound is not None:
+            result = apply(op, result, _operand(t, bound, out, out.dtype))
+    t.write(out, result)
+
+
+rule("clamp_max", probed=True)(lambda t, out, x, high: _clamp(t, out, x, None, high))
 
 
 _POWERS: dict[float, Callable[[Expr], Operand]] = {
