@@ -179,8 +179,14 @@ def test_a_function_runs_the_modules_that_it_calls_compiled(make, monkeypatch):
     assert aotmod.explain(compiled).variants
 
 
+SCRIPTED = pytest.param(
+    lambda: torch.jit.script(block()),
+    marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
+)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("make", [lambda: torch.jit.script(block()), lambda: nn.Sequential(nn.LazyLinear(4), block())])
+@pytest.mark.parametrize("make", [SCRIPTED, lambda: nn.Sequential(nn.LazyLinear(4), block())])
 def test_a_function_may_call_a_scripted_or_a_lazy_module(make):
     odd, net, runs, x = make(), block(), Runs(), torch.randn(2, 4)
     compiled = aotmod.compile(lambda x: untraceable(net, odd(x)), backend=runs)

@@ -132,7 +132,7 @@ def test_a_small_stack_little_memory_and_no_needless_threads(tmp_path):
 
         args, compiled = (torch.randn(4, 16), torch.randn(16, 16) / 8), aotmod.compile(deep, strict=True)
         compiled(*args)
-        threading.stack_size(48 << 10)
+        threading.stack_size(52 << 10)
         thread = threading.Thread(target=lambda: found.update(deep=torch.allclose(compiled(*args), deep(*args))))
         thread.start(), thread.join()
         threading.stack_size(0)

@@ -5,6 +5,7 @@ Any use that is not handled here restarts the trace, and the line that made the 
 
 import collections.abc
 import functools
+import gc
 import operator
 import types
 from collections.abc import Callable
@@ -141,7 +142,9 @@ def collect(r: Recording, items: list[Any], item: object) -> None:
 
 def _drained(r: Recording, generator: Any) -> object:
     """Return the items of a generator expression in a list if it can be rolled, and otherwise the generator."""
-    if not (r.loops.offered and (frame := generator.gi_frame) and frame.f_locals.get(".0") is r.loops.offered):
+    frame = generator.gi_frame
+    held = gc.get_referents(generator, frame)  # the iterator is a local, or from Python 3.15 on the stack
+    if not (r.loops.offered and any(each is r.loops.offered for each in held)):
         return generator
     r.loops.drained, items = frame, list[object]()
     for item in generator:
