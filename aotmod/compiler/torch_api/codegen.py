@@ -19,6 +19,7 @@ from torch.utils._triton import has_triton
 DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.IntTrueDiv, functions.FloatTrueDiv)
 CONVERSIONS = (functions.ToFloat, functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt)
 EXTREMES = (functions.Max, functions.Min)
+ROUNDS_HALVES_ON_CPU = torch.__version__ >= "2.13"  # before that, Inductor's C++ ignores `emulate_precision_casts`
 
 
 def inductor_settings(on_gpu: bool) -> contextlib.AbstractContextManager[None]:

@@ -46,6 +46,11 @@ def _dropout(original: _Kernel, input: torch.Tensor, p: float, train: bool | Non
     return input if is_ours() and not (train and p != 0) else original(input, p, train)
 
 
+def _zero(original: _Kernel, tensor: torch.Tensor) -> torch.Tensor:
+    """Keep the order of the strides, as the real kernel does. Before torch 2.13 the fake one loses it."""
+    return torch.empty_like(tensor) if is_ours() else original(tensor)
+
+
 def _product_into(original: _Kernel, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
     """Reject an ``out`` of another dtype, as the real ``matmul`` does. torch's decomposition would cast."""
     if is_ours() and out.dtype is not a.dtype:
@@ -100,6 +105,7 @@ def _resize_backward(follows_layout: bool, gradient: torch.Tensor, _: Any, size:
 
 
 _replace(torch.ops.aten._grouped_mm.default, _grouped_product, DispatchKey.Meta)
+_replace(torch.ops.aten.zero.default, _zero, DispatchKey.Meta)
 _replace(torch.ops.aten.matmul.out, _product_into, DispatchKey.CompositeImplicitAutograd)
 _replace(torch.ops.aten.dropout.default, _dropout, *_DECOMPOSED_AT)
 _replace(torch.ops.aten.multilabel_margin_loss_forward.default, _margin_loss, DispatchKey.Autograd)

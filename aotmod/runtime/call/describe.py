@@ -83,6 +83,6 @@ def is_value_like(kind: type) -> bool:
     """Tell whether instances are immutable and their repr tells them apart."""
     if kind.__module__ in ("typing", "typing_extensions", "numpy.dtypes", "decimal", "fractions"):
         return True
-    if issubclass(kind, (str, int, float)) or kind.__module__.startswith("torch") and hasattr(kind, "__members__"):
+    if issubclass(kind, (str, int, float)) or hasattr(kind, "__members__") and kind.__module__.startswith("torch"):
         return True
     return kind in (types.GenericAlias, types.UnionType) or kind.__name__ in ("finfo", "iinfo", "version_info")

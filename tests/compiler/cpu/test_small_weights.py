@@ -15,6 +15,7 @@ from aotmod.runtime.source import accepts
 
 COUNT = int(os.environ.get("AOTMOD_TEST_PRODUCTS", 8))
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3}
+MULTIPLIED = [torch.int8, torch.uint8] if torch.__version__ >= "2.12" else [torch.int8]  # what `_int_mm` takes
 ROWS = [1, 1, 2, 3, 5, 8, 9, 17, 40, 70, 200]
 NARROW_DOTS = target.host()._replace(features=tuple(f for f in target.host().features if "512" not in f))
 TARGETS = rig.TARGETS | ({"avxvnni": NARROW_DOTS} if "avxvnni" in NARROW_DOTS.features else {})
@@ -56,7 +57,7 @@ def check(got, x, weights, start=0):
 def test_products_of_bytes_are_exact(cpu):
     for r in cases(cpu):
         m, n, k = r.choice(ROWS), r.choice([1, 5, 16, 50, 131]), r.choice([1, 7, 64, 100, 386, 4400])
-        a, b = codes(r, m, k, dtype=r.choice([torch.int8, torch.uint8])), codes(r, n, k).t()
+        a, b = codes(r, m, k, dtype=r.choice(MULTIPLIED)), codes(r, n, k).t()
         if r.random() < 0.3:
             a, b = a.t().contiguous().t(), b.contiguous()
         if r.random() < 0.3:

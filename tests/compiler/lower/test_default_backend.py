@@ -168,6 +168,7 @@ def test_a_query_of_nan_spoils_no_gradient_of_a_value_that_it_does_not_see():
     assert got[..., 3:, :].isfinite().all() and is_fused(compiled)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its fake kernel for pooling guards on each size's remainder")
 @torch.no_grad()
 def test_one_build_serves_strided_windows_at_every_image_size():
     stages = [nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(3, 4, 4, 3), nn.MaxPool2d(2, ceil_mode=True)]

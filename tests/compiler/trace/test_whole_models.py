@@ -242,7 +242,7 @@ def _quietly(x, layer):
 
 
 def _accumulate(x, kept):
-    total = torch.zeros(4, 4)
+    total = torch.zeros(4, 4, dtype=x.dtype)
     kept.append(total)
     total[1] = x[0]
     return x
@@ -280,7 +280,7 @@ def test_random_layers_and_the_code_between_them_agree_with_eager(inside, betwee
         return x
 
     def around(model, x):
-        x, kept = model.first(x), [torch.zeros(4, 4)]
+        x, kept = model.first(x), [torch.zeros(4, 4, dtype=x.dtype)]
         for index, layer in enumerate(model.layers):
             with block() if training and index == 1 else torch.set_grad_enabled(training):
                 y = layer(x, kept)
@@ -290,7 +290,8 @@ def test_random_layers_and_the_code_between_them_agree_with_eager(inside, betwee
         return x, *kept
 
     aotmod.reset()
-    models, x, seen = pair(Model(body, around)), torch.randn(4, 4), []
+    # In float32, the gradients of some sequences cancel to more than the tolerance.
+    models, x, seen = pair(Model(body, around).double()), torch.randn(4, 4).double(), []
     for model in models:
         torch.manual_seed(1)
         with torch.set_grad_enabled(training):

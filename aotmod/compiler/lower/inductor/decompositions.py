@@ -34,7 +34,7 @@ _INEXACT_ON_CPU = re.compile(r"aten\.(expm1|erf|atanh|asinh|sinh|var|std|var_mea
 _WRAPPING = re.compile(
     r"aten\.(add|sub|rsub|mul|neg|abs|pow|bitwise_(not|left_shift)|__lshift__|a?min|a?max|aminmax)\."
 )
-_NARROW_INTS = (torch.uint8, torch.int8, torch.int16)
+_NARROW_INTS, _HALVES = (torch.uint8, torch.int8, torch.int16), (torch.float16, torch.bfloat16)
 # ATen rounds a number to half precision before it compares it with a tensor of that dtype.
 _COMPARISONS = re.compile(r"aten\.(eq|ne|lt|le|gt|ge)\.")
 # ATen refuses a negative index in these, where Inductor would count from the end.
@@ -47,9 +47,12 @@ def is_known_bad(op: fx.Operator, args: Sequence[Any], kwargs: dict[str, object]
         return True
     if any(type(arg) is float and str(arg) == "-0.0" for arg in args):  # Triton drops the sign of that constant
         return True
+    if not codegen.ROUNDS_HALVES_ON_CPU and (torch.Tag.pointwise in op.tags or op is aten._to_copy.default):
+        if any(tensor.is_cpu and kwargs.get("dtype", tensor.dtype) in _HALVES for tensor in tensors):
+            return True
     if _INEXACT_ON_CPU.match(name):
         return tensors[0].is_cpu
-    if _COMPARISONS.match(name) and (dtype := torch.result_type(*args)) in (torch.float16, torch.bfloat16):
+    if _COMPARISONS.match(name) and (dtype := torch.result_type(*args)) in _HALVES:
         return not all(_is_exact_in(dtype, arg) for arg in args)
     if _WRAPPING.match(name):
         return any(tensor.dtype in _NARROW_INTS for tensor in tensors)
