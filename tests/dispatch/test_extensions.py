@@ -131,3 +131,8 @@ def test_only_a_backend_that_generates_kernels_uses_them(monkeypatch, make, back
         same_training(compiled, layer, x, tolerance=1e-3)
     assert counts()[1]
     assert bool(support.mock_calls) == bool(node.mock_calls) == (backend == "auto"), support.mock_calls[:1]
+
+
+@pytest.mark.skipif(loader.IS_FREE_THREADED, reason="it loads no extensions")
+def test_a_debugger_finds_this_processs_file_under_an_extensions_name():
+    assert not loader.support.__spec__.origin.startswith("/proc/self")

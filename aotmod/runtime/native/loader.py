@@ -29,7 +29,8 @@ def _extension(name: str, binary: bytes) -> types.ModuleType:
         file: IO[bytes] = open(os.memfd_create("aotmod"), "wb")
         # dlopen returns the old library for a name that it has seen, and descriptors are reused, so vary the name.
         detour = f"{next(_serial):b}".replace("0", "./").replace("1", "../fd/")
-        path = f"/proc/self/fd/{detour}{file.fileno()}"
+        # A debugger opens the same name, and would hang on a descriptor of its own if the name began with /proc/self.
+        path = f"{os.path.realpath('/proc/self/fd')}/{detour}{file.fileno()}"
     else:
         file = tempfile.NamedTemporaryFile(prefix="aotmod-", suffix=".so")
         path = file.name
