@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import operator
@@ -379,6 +380,15 @@ def holders(tensors: Sequence[torch.Tensor], storages: Sequence[int]) -> list[in
         *map(_C.TensorBase._use_count, tensors),
         *map(_C._storage_Use_Count, storages),
     ]
+
+
+def pool_segments(pool: tuple[int, int]) -> list[range]:
+    """Return the addresses that a private pool of the allocator holds."""
+    # memory_snapshot releases a reference that it does not own to each of these, which would free an id that is in use.
+    for each in (*pool, False):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+    segments = torch.cuda.memory_snapshot(pool, include_traces=False)
+    return [range(each["address"], each["address"] + each["total_size"]) for each in segments]
 
 
 def end_allocating_to(device: torch.device, pool: tuple[int, int]) -> None:

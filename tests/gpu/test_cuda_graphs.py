@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import sys
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aotmod
 from aotmod.dispatch import catalog
+from aotmod.runtime import torch_api
 from aotmod.runtime.run.cuda import cuda_graph, inspection, lending, replay
 from helpers import close, compile, counts, gradients, is_fused, pair, same_training
 from layers import Block
@@ -398,3 +400,13 @@ def test_graphs_can_be_turned_off(replays, monkeypatch):
     for x in [randn(4, 8)] * ROUNDS:
         close(compiled(x), eager(x))
     assert not replays and obstacles(compiled) == ["AOTMOD_CUDA_GRAPHS is 0"]
+
+
+def test_asking_for_a_pools_segments_frees_none_of_its_ids():
+    pool = [torch.cuda.graph_pool_handle() for _ in range(300)][-1]  # Python never frees the ints up to 256
+    held = [max(pool)] * 20
+    before = sys.getrefcount(held[0])
+    for _ in range(10):
+        assert torch_api.pool_segments(pool) == []
+    after = sys.getrefcount(held[0])
+    assert after >= before

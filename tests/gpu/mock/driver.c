@@ -9,6 +9,7 @@
 long mock_syncs;
 static void* capturing;  // the stream that is being captured
 static int is_invalid;   // its capture has met a call that waits
+static long captures;    // torch keeps state by the id of a capture, so no two may share one
 static __thread int device;
 static long serial = 16;
 #define HANDLE (void*)__atomic_add_fetch(&serial, 16, __ATOMIC_RELAXED)
@@ -34,8 +35,8 @@ int cudaStreamCreateWithPriority(void** s, unsigned f, int p) { return *s = HAND
 int cudaEventCreateWithFlags(void** e, unsigned f) { return *e = HANDLE, 0; }
 int cudaEventElapsedTime(float* ms, void* a, void* b) { return *ms = 25, 0; }
 int cudaStreamIsCapturing(void* s, int* status) { return *status = s && s == capturing ? 1 + is_invalid : 0, 0; }
-int cudaStreamGetCaptureInfo(void* s, int* status, unsigned long long* id) { if (id) *id = 1; return cudaStreamIsCapturing(s, status); }
-int cudaStreamBeginCapture(void* s, int mode) { return capturing = s, is_invalid = 0; }
+int cudaStreamGetCaptureInfo(void* s, int* status, unsigned long long* id) { if (id) *id = captures; return cudaStreamIsCapturing(s, status); }
+int cudaStreamBeginCapture(void* s, int mode) { return captures++, capturing = s, is_invalid = 0; }
 int cudaStreamEndCapture(void* s, void** graph) { return capturing = 0, *graph = is_invalid ? 0 : HANDLE, is_invalid ? cudaErrorStreamCaptureInvalidated : 0; }
 int cudaGraphGetNodes(void* graph, void* nodes, size_t* n) { return *n = 1, 0; }
 int cudaGraphInstantiateWithFlags(void** made, void* graph, unsigned long long flags) { return *made = HANDLE, 0; }

@@ -126,9 +126,7 @@ class CudaGraph:
             probe = torch.empty(1, device=device)
             given = [_captured_input(each, place in moving) for place, each in enumerate(inputs)]
             results = kernels(list(given))
-        blocks = [
-            range(each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot(handle)
-        ]
+        blocks = torch_api.pool_segments(handle)
         in_pool = lambda tensor: any(tensor.data_ptr() in block for block in blocks)
         if not in_pool(probe):
             raise RuntimeError("the program has chosen a memory pool of its own")
