@@ -13,6 +13,7 @@ import types
 from typing import Any
 
 from bytecode import UNSET, Bytecode, FreeVar, Instr, Label
+from bytecode.instr import InstrLocation
 
 HOOK = "<hook>"
 NULL = object()  # in place of the C null beside a callee, which a tuple cannot hold
@@ -79,6 +80,7 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
         raise UnknownCode(f"Python {sys.version.split()[0]}")
     # No rule changes the stack's depth between two of the original instructions, so `except` blocks keep theirs.
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    _drop_wide_columns(program)
     items: list[Any] = []
     keywords: tuple[str, ...] = ()
     heads = () if code.co_flags & inspect.CO_GENERATOR else _loop_heads(list(program))
@@ -99,6 +101,16 @@ def _rewrite(code: types.CodeType, filename: str) -> types.CodeType:
             keywords = ()
     program[:] = items
     return program.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+
+
+def _drop_wide_columns(program: Bytecode) -> None:
+    """Keep only the line where a column is past 127, which ``bytecode`` encodes as a further entry of the line table.
+
+    Later lines would be wrong, and under a profiler or a debugger Python 3.11 would write past its array of lines.
+    """
+    for item in program:
+        if isinstance(item, Instr) and item.location and (item.location.end_col_offset or 0) > 127:
+            item.location = InstrLocation(item.location.lineno, None, None, None)
 
 
 def _first_instruction(items: list[Any]) -> str:

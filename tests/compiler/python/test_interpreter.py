@@ -271,3 +271,11 @@ def test_whole_modules_can_be_rewritten_with_their_lines(module):
     for code in codes:
         assert {line for *_, line in rewrite(code).co_lines()} <= {line for *_, line in code.co_lines()}
     assert len(codes) > 10
+
+
+@pytest.mark.parametrize("column", [100, 127, 128, 200, 300])
+def test_a_long_line_leaves_the_line_table_as_long_as_the_code(column):
+    scope = {}
+    exec(f"def wide(x):\n    y = x.real\n    y = {'y'.rjust(column - 8)}\n    return y.imag", scope)
+    code = rewrite(scope["wide"].__code__)
+    assert [*code.co_lines()][-1][1:] == (len(code.co_code), 4)
