@@ -105,7 +105,7 @@ def add_plan(name: str, options: Options, plan: Plan) -> None:
 
 def keep_plan(name: str, options: Options, plan: Plan) -> None:
     add_plan(name, options, plan)
-    if not why_unsaveable(plan) and isinstance(options.backend, str):
+    if isinstance(options.backend, str) and cache.usable_folder() and not why_unsaveable(plan):
         plan = concealing.conceal(plan)
         checksum = digest(encoding.dumps(plan).decode())
         _known_entries.add(cache.put("plan", _plan_key(name, options), checksum, Archive([(name, plan)])))

@@ -29,6 +29,8 @@ def encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
+    if value is MISSING:
+        return ["missing"]
     if kind is float:
         return ["float", struct.pack(">d", value).hex()]
     if kind is tuple:

@@ -4,6 +4,7 @@ Every existing object is reached by a read, so one with no read was made in the 
 functions and modules, which are always from outside unless a rewritten frame has defined them.
 """
 
+import collections
 import enum
 import re
 import types
@@ -60,7 +61,8 @@ class Outside:
         self.class_writes.clear()
 
     def read_of(self, value: object) -> int | None:
-        return self._origins.get(id(value), self.reads.first.get(id(value)))
+        key = id(value)
+        return self._origins[key] if key in self._origins else self.reads.first.get(key)
 
     def origin(self, value: Any) -> int | None:
         """Return the value's read like ``read_of``, but make one for a class, function or module that has none yet."""
@@ -125,6 +127,8 @@ class Outside:
     def _guard(self, read: int) -> Any:
         reads, value = self.reads, self.reads.values[read]
         kind = type(value)
+        if kind is dict or kind is collections.OrderedDict:  # a module is mostly these, and none of the below applies
+            return self._identified(read)
         may_be_symbol = (
             kind is int or kind is float or kind is str or (kind.__module__ == "numpy" and is_constant(value))
         )
@@ -146,7 +150,10 @@ class Outside:
             return self._elements(read)
         if issubclass(kind, (type, types.ModuleType)) and read not in reads.stable:
             self._name(value)
-        first = reads.identify(read)
+        return self._identified(read)
+
+    def _identified(self, read: int) -> Any:
+        first = self.reads.identify(read)
         return self._object(read) if first == read else self.see(first)
 
     def _name(self, value: Any) -> None:

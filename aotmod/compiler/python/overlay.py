@@ -75,8 +75,10 @@ class Shadow:
         """Return the accessor for an entry. If the key was itself read, it follows that read, whatever its value."""
         if type(key) is int:
             self.host.note_key(key)
-        source = None if is_constant(key) else self.host.source(key) or self.outside.read_of(key)
-        found = (accessor, self.host.specialise(key)) if source is None else (f"{accessor}_at", source)
+        found = accessor, key
+        if type(key) is not str:
+            source = None if is_constant(key) else self.host.source(key) or self.outside.read_of(key)
+            found = (accessor, self.host.specialise(key)) if source is None else (f"{accessor}_at", source)
         if found not in self.keys:
             self.keys[found] = key
             self.outside.limit(self.read, len(self.keys))
@@ -115,8 +117,10 @@ class DictShadow(Shadow):
     def find(self, key: Any) -> Any:
         if self.copy is not None:
             return self.copy.get(self.host.specialise(key), MISSING)
-        accessor, plain = self._accessor("item", key), self.host.hint(key)
-        if plain in self._stored:
+        accessor = self._accessor("item", key)
+        if not self.written:
+            return self.outside.access(self.read, *accessor)
+        if (plain := self.host.hint(key)) in self._stored:
             return self._stored[plain][1]
         return MISSING if plain in self._removed else self.outside.access(self.read, *accessor)
 

@@ -25,16 +25,16 @@ class Reads:
 
     def take(self, parent: int, accessor: str, arg: Any = None) -> int:
         """Apply an accessor to the real value of a read, once, and return the index of the resulting read."""
-        key = parent, accessor, arg if type(arg) is str else (repr(encode(arg)),)
-        if key not in self._taken:
+        key = parent, accessor, arg if arg is None or type(arg) is str else (repr(encode(arg)),)
+        if (index := self._taken.get(key)) is None:
             read = Read(parent, accessor, encode(arg))
             self.values.append(self._find(read, self.values[arg] if accessor in paths.KEYED_BY_READ else arg))
             read.name = self._name_of(read) if self.list[parent].accessor in ("field", "fn") else ""
+            index = self._taken[key] = len(self.list)
             self.list.append(read)
-            self._taken[key] = len(self.list) - 1
             if parent in self.stable and paths.ACCESSORS[accessor].native:
-                self.stable.add(self._taken[key])
-        return self._taken[key]
+                self.stable.add(index)
+        return index
 
     def _name_of(self, read: Read) -> str:
         """Return the variable by which a function knows one of its cells or defaults, or a method its object."""

@@ -17,7 +17,6 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import _run_sympy_handler
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
@@ -121,7 +120,7 @@ class Symbols:
         size, stride = (
             [int(n) if getattr(expression(n), "is_Integer", False) else n for n in ns] for ns in (size, stride)
         )
-        with _disable_current_modes():  # through the modes, it would take several times as long
+        with torch._C._DisableTorchDispatch():  # through the modes, it would take several times as long
             empty = torch.empty_strided(size, stride, dtype=dtype, device="meta")
             return fake_tensor.FakeTensor(self.mode, empty, torch.device(device))
 

@@ -56,10 +56,14 @@ def distinct(vm: Interpreter) -> list[list[int]]:
 def _overlapping(vm: Interpreter, hidden: list[int]) -> list[list[int]]:
     """Group the hidden dicts that must differ: an entry is written in one ``__dict__`` and read in another."""
     shadows = [shadow for shadow in vm.overlay.shadows.values() if type(shadow) is DictShadow]
+    readers, copied = collections.defaultdict(list), [shadow for shadow in shadows if shadow.copy is not None]
+    for shadow in shadows:
+        for key in shadow.keys:
+            readers[key].append(shadow)
     groups, unseen = set(), set(hidden)
     for written in (shadow for shadow in shadows if shadow.written):
-        names = {key for key in written.keys if written.changes(key)}
-        others = (s for s in shadows if s.copy is not None or written.refilled or not names.isdisjoint(s.keys))
+        sharing = (shadow for key in written.keys if written.changes(key) for shadow in readers[key])
+        others = shadows if written.refilled else (*copied, *sharing)
         reads = {s.read for s in others if s.read in unseen or written.read in unseen}
         groups.add(tuple(sorted(reads | {written.read})))
     return list(map(list, sorted(groups)))
