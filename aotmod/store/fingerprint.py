@@ -24,7 +24,7 @@ _SETTING = re.compile(r"(TORCH)?INDUCTOR_(?!CACHE_DIR|COMPILE_THREADS)")
 
 
 def _digest_of(*patterns: str) -> str:
-    sources = sorted(path for pattern in patterns for path in Path(__file__).parent.parent.glob(pattern))
+    sources = sorted((path for pattern in patterns for path in Path(__file__).parent.parent.glob(pattern)), key=str)
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -20,7 +20,7 @@ from ..native import loader
 from ..native.llvm_guard_cache import Access, LlvmGuardCache
 from ..source import as_tuple, function_source, or_miss, run_source
 from .guard_source import GuardWriter
-from .read_walker import ReadWalker
+from .read_walker import LASTING, ReadWalker
 
 # Compiling the source costs as much as WALKED_CALLS walks of the reads. Above WALKED_READS reads it would slow the
 # start, and mostly for nothing, since the guard cache takes over.
@@ -28,7 +28,6 @@ WALKED_CALLS, WALKED_READS = 64, 2048
 
 # In the order of `enum Kind` in runtime/native/guard_cache.h.
 _KINDS = "fn self module type vars field lookup item index len keys cell declared code".split()
-_OWNED = ("const", "pin")  # the guards whose values the cache keeps alive
 
 References = tuple[object, ...] | None
 
@@ -49,7 +48,7 @@ def stable_reads(plan: Plan) -> set[int]:
 
 
 def _kind(read: Read) -> str:
-    if (read.accessor, read.arg) == ("field", "__code__"):
+    if read.accessor == "field" and read.arg == "__code__":
         return "code"
     return ACCESSORS[read.accessor].native if read.accessor in ACCESSORS else read.accessor
 
@@ -72,7 +71,7 @@ class Gather:
         self.exported = [index for index in self._order if index in writer.names and index > SELF]
         self._groups = list(filter(stable.issuperset, writer.plan.distinct))
         self._calls = itertools.count()
-        self._pinned: dict[int, object] = {}
+        self._passed: dict[int, object] = {}
         self.function: Callable[[object, object], References] = self._walk
         self.forget: Callable[[int], None] = lambda key: None  # takes the id of a layer
         writer.namespace.update(cached_references=self._walk, gather_again=lambda fn, owner: None)
@@ -93,13 +92,13 @@ class Gather:
             return
         position = {index: i for i, index in enumerate(order)}
         reads, places = [plan.reads[index] for index in order], [position[index] for index in self.exported]
-        accesses = [Access(_kind(r), position.get(r.parent, 0), decode(r.arg), r.guard in _OWNED) for r in reads]
+        accesses = [(_kind(r), position.get(r.parent, 0), decode(r.arg), r.guard in LASTING) for r in reads]
         if extension:
-            numbered = [(_KINDS.index(kind), *rest) for kind, *rest in accesses]
+            numbered = [(_KINDS.index(kind), parent, arg, owned) for kind, parent, arg, owned in accesses]
             get, refresh, self.forget = extension.guard_cache(numbered, places)
         else:
             values = lambda *roots: [*map(ReadWalker(plan.reads, roots).__getitem__, order)]
-            cache = LlvmGuardCache(accesses, places, values)
+            cache = LlvmGuardCache(list(map(Access._make, accesses)), places, values)
             get, refresh, self.forget = cache.get, cache.refresh, cache.forget
         self._writer.namespace.update(cached_references=get, gather_again=lambda fn, owner: refresh(fn, owner, gather))
 
@@ -116,7 +115,7 @@ class Gather:
             return self.function(fn, owner)
         values = ReadWalker(self._writer.plan.reads, (fn, owner))
         try:
-            if values.first_failure(self._order, self._pinned) is not None:
+            if values.first_failure(self._order, self._passed) is not None:
                 return None
         except Exception:
             return None

@@ -26,6 +26,7 @@ KINDS: dict[str, type] = {
         *(types.FunctionType, types.MethodType, types.SimpleNamespace, types.MappingProxyType),
     )
 }
+LASTING = ("const", "pin")  # an object that has passed one of these guards always will
 ACCESSOR_HELPERS = {
     "MISSING": MISSING,
     "modules": sys.modules,
@@ -74,18 +75,21 @@ class ReadWalker(dict[int, Any]):
 
     def __missing__(self, index: int) -> object:
         read = self._reads[index]
-        key = self[read.arg] if read.accessor in paths.KEYED_BY_READ else decode(read.arg)
-        value = self[index] = accessor_function(read.accessor)(self[read.parent], key, self._objects)
+        accessor, key = read.accessor, read.arg
+        if key is not None and type(key) is not str:
+            key = self[key] if accessor in paths.KEYED_BY_READ else decode(key)
+        value = self[index] = accessor_function(accessor)(self[read.parent], key, self._objects)
         return value
 
-    def first_failure(self, indices: Iterable[int], pinned: dict[int, object]) -> int | None:
-        """Return the first read whose guard fails. ``pinned`` remembers the objects that have passed a "pin" guard."""
+    def first_failure(self, indices: Iterable[int], passed: dict[int, object]) -> int | None:
+        """Return the first read whose guard fails. ``passed`` remembers the values that have passed a lasting guard."""
+        reads, follow = self._reads, self.__missing__
         for index in indices:
-            read, value = self._reads[index], self[index]
-            if not read.guard or pinned.get(index, pinned) is value:
+            value = self[index] if index in self else follow(index)  # a direct call is quicker than one through dict
+            if passed.get(index, passed) is value or not (read := reads[index]).guard:
                 continue
             if not (value is self[read.expect] if read.guard == "same" else passes(read, value)):
                 return index
-            if read.guard == "pin":
-                pinned[index] = value
+            if read.guard in LASTING:
+                passed[index] = value
         return None
