@@ -91,7 +91,7 @@ def chart(results, path):
     axes["ordinary"].bar_label(
         axes["ordinary"].bar(labels, [r.targets[0].value for r in ordinary], color="tab:orange"), fmt="%.2f"
     )
-    axes["ordinary"].tick_params(axis="x", labelsize=7)
+    axes["ordinary"].tick_params(axis="x", labelsize=7, labelrotation=30)
     axes["ordinary"].axhline(1, color="black", linewidth=0.5)
     axes["ordinary"].set(ylabel="times as fast as the fastest peer")
     axes["ordinary"].set_title(
