@@ -87,6 +87,7 @@ class Finder:
         variant = next((v for v in known if callee.may_try(v) and v.fits(call)), None)
         return variant, [v for v in known if v.failed_at and variant is None and v.inputs(*call) is not MISS]
 
+    @collector_paused()
     def _from_catalog(self, call: Call, failed_variants: list[Variant], may_build: bool) -> Variant | None:
         """Make a variant of a known plan. It gets another for a new thread count, or sizes that its build refuses."""
         for plan in catalog.known_plans(self._name, self.options, call):
